@@ -29,6 +29,7 @@ struct Activate {
   using Params = ActivateParams;
   using Slab = RowSlab;
   static constexpr int kSlices = 4;  // of 4 rows; 8 lanes take a row, each a vector from both boxes
+  static constexpr bool kTakesBias = true;
   static constexpr bool kPaired = kGate == Gate::kConcatenated;
   const Params& p;
 
@@ -90,6 +91,7 @@ struct ActivationGrad {
   using Params = ActivationGradParams;
   using Slab = RowSlab;
   static constexpr int kSlices = 8;  // of 2 rows; 16 lanes take a row
+  static constexpr bool kTakesBias = false;
   static constexpr bool kGated = kGate != Gate::kNone, kInterleaved = kGate == Gate::kInterleaved;
   const Params& p;
   uint4 next_a{}, next_b{};  // loaded a whole slice ahead: beside the operands' traffic even L2 takes 1,000 cycles

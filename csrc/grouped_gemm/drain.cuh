@@ -74,8 +74,8 @@ struct ColumnSlab {
   }
 };
 
-// An epilogue names its `Slab` and the `kSlices` that it takes to empty one. `run` does one slice, and `open` may start
-// loads for the first.
+// An epilogue names its `Slab`, the `kSlices` that it takes to empty one, and whether it `kTakesBias`. `run` does one
+// slice, and `open` may start loads for the first.
 template <class T, class Epilogue>
 class Drain {
  public:

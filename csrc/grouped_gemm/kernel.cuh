@@ -30,21 +30,24 @@ __device__ __forceinline__ void multiply_stage(float (&accumulators)[128], uint3
   ptx::wgmma_commit();
 }
 
-// The bias of this thread's 64 columns, in pairs. It takes the registers that the drain has just finished with.
+// A tile's bias. It is loaded as the tile starts, a pair of each box to a lane: at the end L2 would take too long.
 template <class T>
 struct Bias {
-  uint32_t pairs[32];
+  uint32_t held[kBoxesB];
+  uint32_t pairs[32];  // of this thread's 64 columns, in the registers that the drain has just finished with
 
-  __device__ Bias(const T* bias, const Columns& n, const Tile& tile) {
+  __device__ void load(const T* bias, const Columns& n, const Tile& tile) {
 #pragma unroll
     for (int box = 0; box < kBoxesB; ++box) {
-      const int first = n.first(tile.block, box) + 2 * (threadIdx.x % 4);
-      const T* const row = bias + (int64_t{tile.expert << n.paired} + n.part(box)) * n.extent + first;
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        pairs[8 * box + j] = first + 8 * j < n.extent ? __ldg(reinterpret_cast<const uint32_t*>(row + 8 * j)) : 0;
-      }
+      const int column = n.first(tile.block, box) + 2 * (threadIdx.x % 32);
+      const T* const row = bias + (int64_t{tile.expert << n.paired} + n.part(box)) * n.extent;
+      held[box] = column < n.extent ? __ldg(reinterpret_cast<const uint32_t*>(row + column)) : 0;
     }
+  }
+
+  __device__ void spread() {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) pairs[i] = __shfl_sync(~0u, held[i / 8], 4 * (i % 8) + threadIdx.x % 4);
   }
 
   __device__ void add_to(float (&accumulators)[128]) const {
@@ -65,6 +68,7 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Ep
   const auto release = [&](int stage) {
     if (lane < kClusterSize) ptx::arrive(empty + 8 * stage);
   };
+  const bool biased = kForm != Form::kWeightGrad && Epilogue::kTakesBias && bias;
   Mailbox mailbox(shared);
   Ring<kStages> ring;
   Drain<T, Epilogue> drain(params, shared, warp);
@@ -85,6 +89,8 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Ep
     }
 
     OperandSums<T> sums(problem, tile, warp);
+    Bias<T> tile_bias;
+    if (biased) tile_bias.load(bias, problem.shape.n, tile);
     int step = 0;
     do {
       const uint32_t a = shared.a(ring.slot(), box), b = shared.b(ring.slot(), 0);
@@ -115,10 +121,10 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Ep
       ptx::pin(accumulators);
       release(ring.previous_slot());
     };
-    if (kForm != Form::kWeightGrad && bias) {
-      const Bias<T> loaded(bias, problem.shape.n, done);
+    if (biased) {
+      tile_bias.spread();
       finish();
-      loaded.add_to(accumulators);
+      tile_bias.add_to(accumulators);
     } else {
       finish();
     }

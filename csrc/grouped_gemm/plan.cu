@@ -54,6 +54,14 @@ Plan start_plan(const Rows& x, const Groups& groups, Columns n, int64_t most_m_b
   return plan;
 }
 
+// Four warps of each tile that loads the same boxes take a strip of them.
+Sums share_out(const GroupSums& sums, const Shape& shape) {
+  const int warps = 4 * (sums.of_x ? shape.n.blocks() : ceil_div(shape.m, kTileM));
+  int strip_chunks = 1;
+  while (warps * strip_chunks < 8 * (sums.of_x ? kBoxesA : kBoxesB)) strip_chunks *= 2;
+  return {static_cast<uint4*>(sums.out), sums.row_weights, sums.of_x, strip_chunks, 32 / strip_chunks};
+}
+
 }  // namespace
 
 Matrix matrix_of(const Rows& rows) {
@@ -80,13 +88,15 @@ Plan plan_rows(const Rows& x, const Weights& weights, Join join, const Groups& g
   return plan;
 }
 
-Plan plan_weight_grad(const Rows& x, const Rows& y, int parts, const Groups& groups, cudaStream_t stream) {
+Plan plan_weight_grad(const Rows& x, const Rows& y, int parts, const Groups& groups, const GroupSums& sums,
+                      cudaStream_t stream) {
   const Columns n{int(y.columns / parts), parts == 2};
   Plan plan = start_plan(x, groups, n, groups.experts * ceil_div(x.columns, kTileM), stream);
   Problem& problem = plan.problem;
   if (!x.gather) problem.a = ragged_map(x);
   for (int i = 0; i < 2; ++i) problem.b[i] = ragged_map(part_of(y, i, parts));
   problem.shape.m = int(x.columns);
+  problem.sums = share_out(sums, problem.shape);
   return plan;
 }
 

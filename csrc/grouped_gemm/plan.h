@@ -16,7 +16,8 @@ enum class Join { kAlongK, kPairedAlongN };
 
 Matrix matrix_of(const Rows& rows);
 Plan plan_rows(const Rows& x, const Weights& weights, Join join, const Groups& groups, cudaStream_t stream);
-Plan plan_weight_grad(const Rows& x, const Rows& y, int parts, const Groups& groups, cudaStream_t stream);
+Plan plan_weight_grad(const Rows& x, const Rows& y, int parts, const Groups& groups, const GroupSums& sums,
+                      cudaStream_t stream);
 Destination destination_of(const Rows& out, Columns n);
 Destination destination_of(const Weights& out, int experts);
 

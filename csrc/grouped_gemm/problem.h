@@ -87,6 +87,7 @@ struct Sums {
   uint4* out;                // dense [experts, the operand's columns], or null
   const float* row_weights;  // null: all are 1
   bool of_a;
+  int strip_chunks, team;  // a warp adds up 1, 2, 4 or 8 chunks of a box, each with a team of 32 / that many lanes
 };
 
 struct Problem {

@@ -11,6 +11,7 @@ struct Store {
   using Params = Destination;
   using Slab = Slab_;
   static constexpr int kSlices = 1;
+  static constexpr bool kTakesBias = true;
   const Params& out;
 
   __device__ void open(const Patch&) {}

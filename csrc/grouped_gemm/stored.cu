@@ -20,8 +20,7 @@ void matmul(Dtype dtype, const Rows& x, const Weights& weights, const void* bias
 
 void weight_grad_matmul(Dtype dtype, const Rows& x, const Rows& y, const Groups& groups, const Weights& out,
                         const GroupSums& sums, cudaStream_t stream) {
-  Plan plan = plan_weight_grad(x, y, out.count, groups, stream);
-  plan.problem.sums = {static_cast<uint4*>(sums.out), sums.row_weights, sums.of_x};
+  const Plan plan = plan_weight_grad(x, y, out.count, groups, sums, stream);
   const Destination destination = destination_of(out, groups.experts);
   if (out.column_major) {
     launch_form<Form::kWeightGrad, StoreColumns>(dtype, plan, nullptr, destination, stream);

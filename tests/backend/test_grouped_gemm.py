@@ -39,6 +39,7 @@ CASES = {
     "tile_edges": Case([127, 128, 129, 0, 63, 64, 65, 1, 255, 256, 257, 191, 193, 385], 200, 320, spare=70),
     "float16": Case([300, 0, 0, 17, 513], 320, 200, dtype=torch.float16),
     "wide": Case([130, 70, 0, 300], 2880, 2880, spare=1),
+    "few_blocks": Case([70, 0, 131], 520, 520),  # five tiles share the sums of a box of y, and three those of x
     "many_tiles": Case(random.Random(0).choices(range(900), k=40), 136, 776, spare=300),
     "many_groups": Case(random.Random(1).choices([0, 0, 1, 2, 7, 70], k=600), 64, 72),
     "long_group": Case([0, 20_000, 1], 72, 264),
