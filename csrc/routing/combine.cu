@@ -94,13 +94,18 @@ void launch_combine(const Combine& problem, cudaStream_t stream) {
 // A slot has a team of 2^team_bits threads, which read its row side by side. That also bounds a thread's work: a grid
 // that starts early gathers on the first SMs to fall free, and a few SMs must not be left with much to do.
 template <class T>
-__global__ void __launch_bounds__(kThreads) sum_slot_rows(const TypedMatrix<T> partials, int columns, int team_bits,
-                                                          const int* slot_rows, int64_t slots, const Matrix out) {
+__global__ void __launch_bounds__(kThreads) sum_slot_rows(const SlotSums problem, int team_bits) {
+  const TypedMatrix<T> partials(problem.partials);
+  const int columns = problem.columns;
   const int team = 1 << team_bits, member = threadIdx.x & (team - 1);
   const int64_t slot = global_thread() >> team_bits;
   follow_previous_kernel();
-  const int row = slot < slots ? slot_rows[slot] : -1;
+  const int row = slot < problem.slots ? problem.slot_rows[slot] : -1;
   T sum = 0;
+  if (problem.by_expert.data && row >= 0 && member == 0) {
+    const int token = int(slot) / problem.top_k, k = int(slot) % problem.top_k;
+    sum = load_float<T>(problem.by_expert, token, load_integer(problem.expert_ids, token, k));
+  }
   for (int first = member; row >= 0 && first < columns; first += kPartials * team) {
     T terms[kPartials];
 #pragma unroll
@@ -109,7 +114,7 @@ __global__ void __launch_bounds__(kThreads) sum_slot_rows(const TypedMatrix<T> p
     for (const T term : terms) sum += term;
   }
   for (int distance = team / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(kFullWarp, sum, distance);
-  if (slot < slots && member == 0) store_float(out, slot, 0, sum);
+  if (slot < problem.slots && member == 0) store_float(problem.out, slot, 0, sum);
 }
 
 }  // namespace
@@ -127,14 +132,12 @@ void combine(const Combine& problem, cudaStream_t stream) {
   });
 }
 
-void slot_sums(const Matrix& partials, int columns, const int* slot_rows, int64_t slots, const Matrix& out,
-               cudaStream_t stream) {
+void slot_sums(const SlotSums& problem, cudaStream_t stream) {
   int team_bits = 0;
-  while ((kPartials << team_bits) < columns && (1 << team_bits) < kWarpSize) ++team_bits;
-  visit<float, double>(partials.dtype, [&](auto tag) {
+  while ((kPartials << team_bits) < problem.columns && (1 << team_bits) < kWarpSize) ++team_bits;
+  visit<float, double>(problem.partials.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    launch(sum_slot_rows<T>, flat_launch(slots << team_bits, kThreads, stream), TypedMatrix<T>(partials), columns,
-           team_bits, slot_rows, slots, out);
+    launch(sum_slot_rows<T>, flat_launch(problem.slots << team_bits, kThreads, stream), problem, team_bits);
   });
 }
 

@@ -25,8 +25,18 @@ struct Combine {
 
 void combine(const Combine& problem, cudaStream_t stream);
 
-// out[s] = the sum of row `slot_rows[s]` of `partials`, or zero for a skipped slot. `out` is [slots, 1].
-void slot_sums(const Matrix& partials, int columns, const int* slot_rows, int64_t slots, const Matrix& out,
-               cudaStream_t stream);
+// out[s] = the sum of row `slot_rows[s]` of `partials`, plus the slot's entry of `by_expert`; zero for a skipped slot.
+struct SlotSums {
+  Matrix partials;  // [R, columns]
+  int columns;
+  const int* slot_rows;  // [T, K]
+  Matrix by_expert;      // [T, E], optional
+  Matrix expert_ids;     // [T, K], with `by_expert`
+  Matrix out;            // [T * K, 1]
+  int64_t slots;
+  int top_k;
+};
+
+void slot_sums(const SlotSums& problem, cudaStream_t stream);
 
 }  // namespace megablocks

@@ -87,3 +87,15 @@ def test_slot_sums(device, dtype, columns):
     out = dispatch.implementation("combine", device).slot_sums(partials, slot_rows, dtype)
     assert out.dtype == dtype
     assert_rows_close(out, partials.double().sum(1)[slot_rows].masked_fill(slot_rows < 0, 0))
+
+
+@pytest.mark.parametrize("dtype", COMPUTE_DTYPES)
+@pytest.mark.parametrize("id_dtype", [torch.int64, torch.int8])
+def test_slot_sums_add_an_entry_for_each_kept_slots_expert(device, dtype, id_dtype):
+    slot_rows, _ = some_slot_rows(70, 6, device)
+    partials = torch.rand(420, 23, device=device, dtype=torch.promote_types(dtype, torch.float32)) / 23
+    by_expert, ids = torch.rand(70, 11, device=device, dtype=dtype), torch.randint(11, (6, 70), device=device).T
+    expected = partials.double().sum(1)[slot_rows] + by_expert.double()[torch.arange(70, device=device)[:, None], ids]
+    addends = by_expert, ids.to(id_dtype).masked_fill_(slot_rows < 0, -100)
+    out = dispatch.implementation("combine", device).slot_sums(partials, slot_rows, dtype, addends)
+    assert_rows_close(out, expected.masked_fill(slot_rows < 0, 0))

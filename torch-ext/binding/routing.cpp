@@ -56,11 +56,14 @@ MEGABLOCKS_OPERATOR(cuda_combine,
                     "Tensor rows, Tensor? slot_rows, Tensor? weights, Tensor? row_scales, Tensor? out_scale, "
                     "Tensor! out");
 
-void cuda_slot_sums(const Tensor& partials, const Tensor& slot_rows, const Tensor& out) {
-  slot_sums(matrix(partials), partials.size(1), dense<int>(slot_rows), slot_rows.numel(),
-            {dense(out), out.dtype(), 1, 1}, out.stream());
+void cuda_slot_sums(const Tensor& partials, const Tensor& slot_rows, const OptionalTensor& by_expert,
+                    const OptionalTensor& expert_ids, const Tensor& out) {
+  slot_sums({matrix(partials), int(partials.size(1)), dense<int>(slot_rows), matrix(by_expert), matrix(expert_ids),
+             {dense(out), out.dtype(), 1, 1}, slot_rows.numel(), int(slot_rows.size(1))},
+            out.stream());
 }
-MEGABLOCKS_OPERATOR(cuda_slot_sums, "Tensor partials, Tensor slot_rows, Tensor! out");
+MEGABLOCKS_OPERATOR(cuda_slot_sums,
+                    "Tensor partials, Tensor slot_rows, Tensor? by_expert, Tensor? expert_ids, Tensor! out");
 
 void cuda_gate(const Tensor& logits, const OptionalTensor& bias, const OptionalTensor& fixed_mask,
                const OptionalTensor& fixed_ids, int64_t top_k, int64_t rank_by, int64_t groups, int64_t top_groups,

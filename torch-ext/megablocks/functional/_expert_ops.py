@@ -217,13 +217,9 @@ def experts_down_backward(
             dispatch.implementation("row_map", device).clear_spare_rows(grad_preact, offsets)
         grads.append(grad_preact)
     if wanted[1]:
+        addends = None if bias is None else (_bias_dots(grad, bias), expert_ids)
         slot_sums = dispatch.implementation("combine", device).slot_sums
-        if bias is None:
-            grads.append(slot_sums(partials, slot_rows, expert_weights.dtype))
-        else:
-            total = slot_sums(partials, slot_rows, partials.dtype)
-            total += _bias_dots(grad, bias, expert_ids, slot_rows)
-            grads.append(total.to(expert_weights.dtype))
+        grads.append(slot_sums(partials, slot_rows, expert_weights.dtype, addends))
     grad_bias, rows = None, {"gather": row_tokens, "row_weights": row_weights}
     if wanted[2]:
         grads.append(_empty_grad(w_down))
@@ -246,11 +242,10 @@ def _(grad: Tensor, preact: Tensor, expert_weights: Tensor, w_down: Tensor, *res
     return [grad for grad, wanted in zip(grads, rest[-1]) if wanted]
 
 
-def _bias_dots(grad: Tensor, bias: Tensor, expert_ids: Tensor, slot_rows: Tensor) -> Tensor:
-    """[T, K]: each token's gradient times its experts' biases. All E of them cost less than a pass over rows."""
+def _bias_dots(grad: Tensor, bias: Tensor) -> Tensor:
+    """[T, E]: each token's gradient times each expert's bias. All E of them cost less than a pass over the rows."""
     with torch.autocast(grad.device.type, enabled=False):
-        dots = grad @ bias.T
-    return dots.gather(1, expert_ids.long().clamp(0, len(bias) - 1)).masked_fill_(slot_rows < 0, 0)
+        return grad @ bias.T
 
 
 def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

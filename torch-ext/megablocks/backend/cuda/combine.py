@@ -27,7 +27,9 @@ def combine_into(
     ops.cuda_combine.default(rows, slot_rows, weights, row_scales, out_scale, out)
 
 
-def slot_sums(partials: Tensor, slot_rows: Tensor, dtype: torch.dtype) -> Tensor:
+def slot_sums(
+    partials: Tensor, slot_rows: Tensor, dtype: torch.dtype, addends: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
     out = partials.new_empty(slot_rows.shape, dtype=dtype)
-    ops.cuda_slot_sums.default(partials, slot_rows.contiguous(), out)
+    ops.cuda_slot_sums.default(partials, slot_rows.contiguous(), *(addends or (None, None)), out)
     return out

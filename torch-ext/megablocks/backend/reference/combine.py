@@ -45,6 +45,15 @@ def combine_into(
     out.copy_(total)
 
 
-def slot_sums(partials: Tensor, slot_rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """[T, K]: the sum of each slot's row of `partials` (float32 [R, P]); zero for a skipped slot."""
-    return torch.where(slot_rows >= 0, partials.sum(1)[slot_rows], 0).to(dtype)
+def slot_sums(
+    partials: Tensor, slot_rows: Tensor, dtype: torch.dtype, addends: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """[T, K]: the sum of each slot's row of `partials` (float32 [R, P]); zero for a skipped slot.
+
+    With `addends`, (by_expert [T, E], expert_ids [T, K]), a slot also gets its token's entry for its expert.
+    """
+    sums, kept = partials.sum(1)[slot_rows], slot_rows >= 0
+    if addends is not None:
+        by_expert, expert_ids = addends
+        sums += by_expert.gather(1, expert_ids.long() * kept)
+    return torch.where(kept, sums, 0).to(dtype)
