@@ -37,9 +37,13 @@ def batches_of(work: Workload, tokens: int) -> list[Batch]:
     return [tuple(tensor[i * tokens : (i + 1) * tokens].clone() for tensor in tensors) for i in range(CALLS)]
 
 
-def run_all(calls: Sequence[_timing.Call]) -> None:
-    for call in calls:
-        call()
+def host_time_in_a_row(calls: Sequence[_timing.Call]) -> float:
+    def run_all() -> None:
+        for call in twice:
+            call()
+
+    twice = [*calls, *calls]
+    return _timing.host_time(run_all) / len(twice)
 
 
 def in_float32(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
@@ -74,7 +78,7 @@ def measure(work: Workload, storage: str, bandwidth: float, arguments: argparse.
         floor = sum(len(ids.unique()) for _, ids, _ in batches) / CALLS * expert_bytes / bandwidth
         seconds = _timing.take_turns_in_graphs(calls, rounds=arguments.rounds)
         first = _timing.host_time(calls["ours"][0])
-        host = _timing.host_time(functools.partial(run_all, calls["ours"] * 2), rounds=3) / (2 * CALLS)
+        host = host_time_in_a_row(calls["ours"])
         ours, other = seconds["ours"], seconds["other"] * 1e6 if "other" in seconds else None
         yield [tokens, floor * 1e6, ours * 1e6, ours / floor, other, host * 1e6, first * 1e6, errors["ours"]]
 
@@ -100,7 +104,9 @@ def main() -> None:
     arguments = parse_arguments()
     _timing.print_environment()
     bandwidth = _timing.copy_bandwidth()
-    print(f"copy bandwidth {bandwidth / 1e12:.2f} TB/s")
+    one = torch.ones(1, device="cuda")
+    add = host_time_in_a_row([functools.partial(torch.add, one, one)] * CALLS)
+    print(f"copy bandwidth {bandwidth / 1e12:.2f} TB/s, host time of torch.add {add * 1e6:.1f} µs")
     if not arguments.no_peer:  # it is compiled for each size
         torch._dynamo.config.recompile_limit = len(arguments.shapes) * len(arguments.tokens)
     for name, shape in arguments.shapes:

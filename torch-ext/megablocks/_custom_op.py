@@ -44,6 +44,12 @@ def custom_op(
     return lambda function: _Definition(qualified_name, mutates_args, tags, function).operator
 
 
+def without_autograd(operator: Any) -> _Function:
+    """A compiled operator that never needs a gradient, past torch's Python wrapper and its autograd fallback."""
+    _LIBRARY.impl(operator, torch.library.fallthrough_kernel, "Autograd")
+    return operator._op
+
+
 class _Definition:
     def __init__(
         self, qualified_name: str, mutates_args: Sequence[str], tags: Sequence[torch.Tag], function: _Function

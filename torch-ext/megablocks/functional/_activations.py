@@ -41,6 +41,8 @@ _BY_NAME = {
 _GELU_NAMES = {"none": "gelu", "tanh": "gelu_tanh"}
 _GATES = {"concatenated": Gate.CONCATENATED.value, "interleaved": Gate.INTERLEAVED.value, None: Gate.NONE.value}
 _IDENTITY, _CLAMPED = Function.IDENTITY.value, Function.CLAMPED_SWIGLU.value  # an enum is slow to read
+# Making one would cost a decoding step a microsecond.
+_PLAIN = [[Activation(function.value, gate.value) for gate in Gate] for function in Function]
 
 
 def describe(activation: object, gate: str | None, separate_gate: bool) -> Activation:
@@ -50,7 +52,7 @@ def describe(activation: object, gate: str | None, separate_gate: bool) -> Activ
         raise ValueError(f"gate: expected one of {list(_GATES)}, got {gate!r}")
     layout = _GATES["concatenated" if separate_gate else gate]
     if not isinstance(activation, ClampedSwiGLU):
-        return Activation(function, layout)
+        return _PLAIN[function][layout]
     if gate is None and not separate_gate:
         raise ValueError("gate: ClampedSwiGLU expects 'concatenated', 'interleaved' or a w_gate, got None")
     return Activation(function, layout, activation.alpha, activation.limit)

@@ -6,9 +6,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..._custom_op import without_autograd
 from ..._ops import ops
 from ..activation import Activation
 from ..mxfp4 import Weight, split_scales
+
+if hasattr(ops, "cuda_experts"):
+    _cuda_experts = without_autograd(ops.cuda_experts.default)
 
 
 def experts(
@@ -25,4 +29,4 @@ def experts(
     `weights` is (up, down) or (gate, up, down).
     """
     values, scales = split_scales(weights)
-    return ops.cuda_experts.default(x, expert_ids, expert_weights, values, scales, up_bias, down_bias, *activation)
+    return _cuda_experts(x, expert_ids, expert_weights, values, scales, up_bias, down_bias, *activation)
