@@ -1,9 +1,14 @@
-"""Fails when ptxas spilled registers in a GEMM or decoding kernel, or serialised wgmma. Reads `make lib`'s logs."""
+"""Fails when ptxas spilled registers in a GEMM or decoding kernel, serialised wgmma, or made the grouped GEMM's main
+loop divergent. Reads what `make lib` left, and disassembles it with the tools that Triton ships.
+"""
 
 from __future__ import annotations
 
+import os
 import re
+import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 from scripts.build_library import ROOT, units
 
@@ -16,16 +21,35 @@ def faults(log: str) -> Iterator[str]:
     yield from re.findall(r".*(?:Potential Performance Loss|instructions are serialized).*", log)
 
 
+def divergent_loops(sass: str) -> Iterator[str]:
+    """One branch on the lane can move the main loop's state to ordinary registers, which costs up to 3%.
+
+    Each wgmma must then fetch its descriptors from there, with R2UR.
+    """
+    for function in sass.split("Function : ")[1:]:
+        if any("R2UR" in stage for stage in re.findall(r"HGMMA.*?gsb0", function, re.DOTALL)):
+            yield f"{function.split()[0]}: the main loop is not in uniform registers"
+
+
+def disassemble(path: Path) -> str:
+    from triton import knobs
+
+    tool = Path(knobs.nvidia.cuobjdump.path)
+    environment = {**os.environ, "NVDISASM_PATH": str(tool.parent)}
+    return subprocess.run([tool, "-sass", path], env=environment, check=True, capture_output=True, text=True).stdout
+
+
 def main() -> None:
-    paths = [
-        ROOT / unit.output(".log") for unit in units() if unit.source.startswith(("csrc/grouped_gemm/", "csrc/decode/"))
-    ]
-    if not paths or not all(path.exists() for path in paths):
+    checked = [unit for unit in units() if unit.source.startswith(("csrc/grouped_gemm/", "csrc/decode/"))]
+    if not checked or not all((ROOT / unit.output(".log")).exists() for unit in checked):
         raise SystemExit("The Hopper GEMM has not been compiled: run `make lib`, with nvcc on PATH.")
-    log = "\n".join(path.read_text() for path in paths)
-    if found := list(faults(log)):
+    log = "\n".join((ROOT / unit.output(".log")).read_text() for unit in checked)
+    sass = "\n".join(disassemble(ROOT / unit.output(".o")) for unit in checked if "grouped_gemm" in unit.source)
+    if "HGMMA" not in sass:
+        raise SystemExit("The disassembly of the Hopper GEMM has no wgmma.")
+    if found := [*faults(log), *divergent_loops(sass)]:
         raise SystemExit("\n".join(found))
-    print(f"{log.count('Compiling entry function')} kernels: no spills, no serialised wgmma")
+    print(f"{log.count('Compiling entry function')} kernels: no spills, no serialised wgmma, no divergent main loop")
 
 
 if __name__ == "__main__":

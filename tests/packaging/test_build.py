@@ -139,3 +139,9 @@ def test_the_spill_check_reads_ptxas():
     serialised = "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized"
     found = [len(list(check_spills.faults(log))) for log in (report.format(0), report.format(40), serialised)]
     assert found == [0, 1, 1]
+
+
+def test_a_divergent_main_loop_is_found():
+    stage = "R2UR UR16, R8\nHGMMA R24, gdesc[UR16]\n{}\nHGMMA R24, gdesc[UR16], gsb0\nR2UR UR4, R2\n"
+    sass = f"Function : good\n{stage.format('UIADD3 UR16') * 2}Function : bad\n{stage.format('R2UR UR16, R9')}"
+    assert [fault.split(":")[0] for fault in check_spills.divergent_loops(sass)] == ["bad"]
