@@ -60,7 +60,7 @@ def test_halves_that_are_not_whole_vectors(gate):
 @pytest.fixture
 def without_library(monkeypatch):
     monkeypatch.setattr(dispatch, "has_compiled_library", lambda: False)
-    for name in ("_choose", "_candidates", "_warn_once"):
+    for name in ("_choose", "_candidates", "_best_on_gpu", "_warn_once"):
         monkeypatch.setattr(dispatch, name, functools.cache(getattr(dispatch, name).__wrapped__))
 
 

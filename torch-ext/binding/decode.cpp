@@ -12,8 +12,6 @@
 namespace megablocks::decode {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-
 bool is_aligned(const Tensor& tensor, int bytes) { return reinterpret_cast<uintptr_t>(tensor.data()) % bytes == 0; }
 
 bool has_shape(const Tensor& tensor, std::initializer_list<int64_t> sizes) {
@@ -50,17 +48,21 @@ std::optional<Routing> routing_of(const Tensor& x, const Tensor& expert_ids, con
   return Routing{*ids, *weights, int(slots / top_k), int(top_k), int(experts)};
 }
 
+struct Weight {
+  const Tensor& values;
+  const OptionalTensor& scales;  // with them, the values are the blocks of an MXFP4 weight
+};
+
 struct Operands {
-  const Tensors &weights, &scales;  // with scales, the weights are the blocks of MXFP4 ones
   Dtype dtype;
   int64_t experts;
 
-  // Weight `index` as a product of one part, if it stands for [E, outputs, inputs].
-  std::optional<Projection> part(size_t index, int64_t outputs, int64_t inputs) const {
-    const Tensor& weight = weights[index];
+  // A weight as a product of one part, if it stands for [E, outputs, inputs].
+  std::optional<Projection> part(const Weight& given, int64_t outputs, int64_t inputs) const {
+    const Tensor& weight = given.values;
     Projection p{Storage::kMxfp4, {weight.data(), weight.data()}, {}, 0, 0, int(outputs), int(inputs)};
     if (!is_aligned(weight, 16)) return {};
-    if (scales.empty()) {
+    if (!given.scales) {
       if (!has_shape(weight, {experts, outputs, inputs}) || weight.dtype() != dtype) return {};
       const bool by_rows = weight.stride(2) == 1;
       p.storage = by_rows ? Storage::kRowMajor : Storage::kColumnMajor;
@@ -69,7 +71,7 @@ struct Operands {
       if (p.expert_stride == 0 || p.pitch == 0 || p.pitch >= 1 << 30 || (p.expert_stride | p.pitch) % 8) return {};
       return p;
     }
-    const Tensor& scale = scales.at(index);
+    const Tensor& scale = *given.scales;
     p.pitch = inputs / kMxfp4Block, p.expert_stride = outputs * p.pitch;
     p.scales[0] = p.scales[1] = scale.data<uint8_t>();
     const bool fits = has_shape(weight, {experts, outputs, p.pitch, kMxfp4Block / 2}) && weight.is_contiguous() &&
@@ -79,15 +81,15 @@ struct Operands {
     return p;
   }
 
-  // The product with weight `first` alone, or with a gate and an up that have the same strides.
-  std::optional<Projection> projection(size_t first, size_t last, int64_t results, int64_t inputs,
-                                       const OptionalTensor& bias, const Activation& activation) const {
+  // The product with one weight, or with a separate gate that has the same strides.
+  std::optional<Projection> projection(const std::optional<Weight>& gate, const Weight& weight, int64_t results,
+                                       int64_t inputs, const OptionalTensor& bias, const Activation& activation) const {
     const int64_t columns = activation.gate == Gate::kNone ? results : 2 * results;
-    auto p = part(first, first == last ? columns : results, inputs);
+    auto p = gate ? part(*gate, results, inputs) : part(weight, columns, inputs);
     if (!p) return {};
     p->activation = activation;
-    if (first != last) {
-      const auto up = part(last, results, inputs);
+    if (gate) {
+      const auto up = part(weight, results, inputs);
       if (!up || !p->paired() || up->storage != p->storage || up->expert_stride != p->expert_stride ||
           up->pitch != p->pitch)
         return {};
@@ -95,8 +97,8 @@ struct Operands {
     } else if (p->paired()) {
       p->outputs /= 2;
       const int64_t half = p->outputs * (p->storage == Storage::kColumnMajor ? 1 : p->pitch);
-      p->parts[1] = static_cast<const char*>(p->parts[0]) + half * (scales.empty() ? 2 : kMxfp4Block / 2);
-      if (!scales.empty()) p->scales[1] += half;
+      p->parts[1] = static_cast<const char*>(p->parts[0]) + half * (weight.scales ? kMxfp4Block / 2 : 2);
+      if (weight.scales) p->scales[1] += half;
     }
     if (bias && !(has_shape(*bias, {experts, columns}) && bias->dtype() == dtype && bias->is_contiguous() &&
                   is_aligned(*bias, 4)))
@@ -115,23 +117,25 @@ bool streams_faster(const Layer& layer) {
   return slots <= (layer.down.storage == Storage::kColumnMajor ? 2 : 4) * experts;
 }
 
-// `weights` is (up, down) or (gate, up, down).
+// Either all weights have scales, or none. Lists would cost the dispatcher a microsecond more.
 OptionalTensor cuda_experts(const Tensor& x, const Tensor& expert_ids, const Tensor& expert_weights,
-                            const Tensors& weights, const Tensors& scales, const OptionalTensor& up_bias,
+                            const OptionalTensor& w_gate, const Tensor& w_up, const Tensor& w_down,
+                            const OptionalTensor& gate_scales, const OptionalTensor& up_scales,
+                            const OptionalTensor& down_scales, const OptionalTensor& up_bias,
                             const OptionalTensor& down_bias, int64_t function, int64_t gate, double alpha,
                             double limit) {
-  const size_t last = weights.size() - 1;
   const Dtype dtype = x.dtype();
-  if (!is_one_of(dtype, {Dtype::kBFloat16, Dtype::kFloat16}) || x.dim() == 0 || weights.at(last).dim() < 3) return {};
-  const int64_t experts = weights[last].size(0), hidden = x.size(-1);
-  const int64_t features = weights[last].size(2) * (scales.empty() ? 1 : kMxfp4Block);
+  if (!is_one_of(dtype, {Dtype::kBFloat16, Dtype::kFloat16}) || x.dim() == 0 || w_down.dim() < 3) return {};
+  const int64_t experts = w_down.size(0), hidden = x.size(-1);
+  const int64_t features = w_down.size(2) * (down_scales ? kMxfp4Block : 1);
   if (hidden == 0 || features == 0 || (hidden | features) % 8 || (hidden | features) >= 1 << 29) return {};
 
-  const Operands operands{weights, scales, dtype, experts};
+  const Operands operands{dtype, experts};
   const Activation activation{Function(function), Gate(gate), float(alpha), float(limit)};
   const auto routing = routing_of(x, expert_ids, expert_weights, experts);
-  const auto up = operands.projection(0, last - 1, features, hidden, up_bias, activation);
-  const auto down = operands.projection(last, last, hidden, features, down_bias, {});
+  const auto separate_gate = w_gate ? std::optional(Weight{*w_gate, gate_scales}) : std::nullopt;
+  const auto up = operands.projection(separate_gate, {w_up, up_scales}, features, hidden, up_bias, activation);
+  const auto down = operands.projection({}, {w_down, down_scales}, hidden, features, down_bias, {});
   if (!(routing && up && down && x.is_contiguous() && is_aligned(x, 16))) return {};
 
   const Layer layer{dtype, x.data(), *routing, *up, *down};
@@ -146,8 +150,9 @@ OptionalTensor cuda_experts(const Tensor& x, const Tensor& expert_ids, const Ten
   return out;
 }
 MEGABLOCKS_OPERATOR(cuda_experts,
-                    "Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor[] weights, Tensor[] scales, "
-                    "Tensor? up_bias, Tensor? down_bias, int function, int gate, float alpha, float limit");
+                    "Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor? w_gate, Tensor w_up, Tensor w_down, "
+                    "Tensor? gate_scales, Tensor? up_scales, Tensor? down_scales, Tensor? up_bias, Tensor? down_bias, "
+                    "int function, int gate, float alpha, float limit");
 
 }  // namespace
 }  // namespace megablocks::decode

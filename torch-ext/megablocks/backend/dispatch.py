@@ -52,9 +52,9 @@ def grouped_gemm(*operands: Tensor, activated: tuple[int, int] | None = None) ->
     return _choose("grouped_gemm", device, _forced, None if fits else "cuda")
 
 
-def runs_cuda(device: torch.device) -> bool:
-    """Whether the compiled kernels are the ones in use on `device`."""
-    return _forced in (None, "cuda") and _candidates(device)[0] == "cuda"
+def runs_cuda(gpu: int) -> bool:
+    """Whether the compiled kernels are the ones in use on the CUDA device of this index."""
+    return _forced in (None, "cuda") and _best_on_gpu(gpu) == "cuda"
 
 
 @functools.cache
@@ -114,6 +114,11 @@ def _candidates(device: torch.device) -> tuple[str, ...]:
         return ("cuda", "triton", "reference")
     _warn_once()
     return ("triton", "reference")
+
+
+@functools.cache
+def _best_on_gpu(index: int) -> str:
+    return _candidates(torch.device("cuda", index))[0]
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .._custom_op import custom_op
@@ -34,7 +36,9 @@ def infer_unchecked(
 
     The call makes its own. None sends the caller the long way, which also says what is wrong with an argument.
     """
-    if not (_is_unobserved(x) and dispatch.runs_cuda(x.device)):
+    if is_compiling() or type(x) is not Tensor or not x.is_cuda or not dispatch.runs_cuda(x.get_device()):
+        return None
+    if is_in_torch_dispatch_mode() or _are_functorch_transforms_active() or _is_tracing():  # they need an operator
         return None
     if torch.is_grad_enabled() and torch._C._any_requires_grad(x, expert_weights, *weights, up_bias, down_bias):
         return None
@@ -55,16 +59,6 @@ def infer(
 ) -> Tensor:
     """The layer's output [T, H]. `weights` is (up, down) or (gate, up, down), all tensors or all MXFP4."""
     return experts_inference(x, expert_ids, expert_weights, *split_scales(weights), up_bias, down_bias, *activation)
-
-
-def _is_unobserved(x: Tensor) -> bool:
-    """Whether no compiler, tracer or transform needs to see the call as an operator."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(x) is Tensor
-        and x.is_cuda
-        and not (is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
-    )
 
 
 @custom_op(add_op_namespace_prefix("experts_inference"), mutates_args=())
@@ -111,7 +105,7 @@ def _run(
     activation: Activation,
 ) -> Tensor:
     device = x.device
-    if dispatch.runs_cuda(device):
+    if x.is_cuda and dispatch.runs_cuda(device.index):
         biases = dense_bias(up_bias), dense_bias(down_bias)
         out = decode.experts(x, expert_ids, expert_weights, weights, *biases, activation)
         if out is not None:

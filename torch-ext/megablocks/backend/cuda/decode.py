@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from ..._custom_op import without_autograd
 from ..._ops import ops
 from ..activation import Activation
-from ..mxfp4 import Weight, split_scales
+from ..mxfp4 import MXFP4Weight
 
 if hasattr(ops, "cuda_experts"):
     _cuda_experts = without_autograd(ops.cuda_experts.default)
@@ -19,14 +20,20 @@ def experts(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    weights: Sequence[Weight],
+    weights: Sequence[Any],
     up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: Activation,
 ) -> Tensor | None:
     """The layer's output [..., H], or None unless the operands make a layer that these kernels can read.
 
-    `weights` is (up, down) or (gate, up, down).
+    `weights` is (up, down) or (gate, up, down), all tensors or all MXFP4.
     """
-    values, scales = split_scales(weights)
-    return _cuda_experts(x, expert_ids, expert_weights, values, scales, up_bias, down_bias, *activation)
+    w_gate, w_up, w_down = weights[0] if len(weights) == 3 else None, weights[-2], weights[-1]
+    gate_scales = up_scales = down_scales = None
+    if isinstance(weights[0], MXFP4Weight):
+        w_up, up_scales, w_down, down_scales = w_up.blocks, w_up.scales, w_down.blocks, w_down.scales
+        if w_gate is not None:
+            w_gate, gate_scales = w_gate.blocks, w_gate.scales
+    operands = (w_gate, w_up, w_down, gate_scales, up_scales, down_scales, up_bias, down_bias)
+    return _cuda_experts(x, expert_ids, expert_weights, *operands, *activation)
