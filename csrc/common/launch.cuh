@@ -1,6 +1,7 @@
 // Kernel launches, and programmatic dependent launch: a kernel's start overlapping the end of the one before.
 #pragma once
 
+#include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
 #include <map>
@@ -27,38 +28,56 @@ struct LaunchConfig {
   unsigned cluster = 1;  // blocks along x
 };
 
-// A kernel's limit on a device only grows, so that one thread never lowers it under another's launch.
-inline void reserve_shared_memory(const void* kernel, size_t bytes) {
+// The driver's handle of a kernel on the current device, with room for `shared_bytes` of dynamic shared memory.
+inline CUfunction prepare(const void* kernel, size_t shared_bytes, const DeviceInfo& device) {
+  struct Prepared {
+    CUfunction function = nullptr;
+    // Static and dynamic shared memory above 48 KB together need an opt-in. This leaves 16 KB for the static part.
+    // The limit only grows, so that one thread never lowers it under another's launch.
+    size_t limit = 32 * 1024;
+  };
   static std::mutex mutex;
-  static std::map<std::pair<const void*, const DeviceInfo*>, size_t> limits;
+  static std::map<std::pair<const void*, const DeviceInfo*>, Prepared> kernels;
   const std::lock_guard lock(mutex);
-  size_t& limit = limits[{kernel, &current_device()}];
-  if (bytes <= limit) return;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(bytes)),
-             "reserving shared memory");
-  limit = bytes;
+  auto& [function, limit] = kernels[{kernel, &device}];
+  if (!function) check_cuda(cudaGetFuncBySymbol(&function, kernel), "loading a kernel");
+  if (shared_bytes > limit) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(shared_bytes)),
+               "reserving shared memory");
+    limit = shared_bytes;
+  }
+  return function;
+}
+
+// Through the driver: launches are half of a decoding call's host time, and the runtime's take a tenth longer.
+inline void launch_untyped(const void* kernel, const LaunchConfig& config, void** arguments) {
+  static const auto launch_kernel = driver_function<PFN_cuLaunchKernelEx_v11060>("cuLaunchKernelEx");
+  const auto& [grid, block, shared_bytes, stream, start, cluster] = config;
+  const DeviceInfo& device = current_device();
+  CUlaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (start == Start::kEarly && device.major >= 9) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {cluster, 1, 1};
+  }
+  const CUlaunchConfig native{grid.x, grid.y, grid.z, block.x, block.y, block.z, unsigned(shared_bytes),
+                              stream, attributes, count};
+  const CUresult status = launch_kernel(&native, prepare(kernel, shared_bytes, device), arguments, nullptr);
+  check_cuda(cudaError_t(status), "launching a kernel");  // the two number their errors alike
 }
 
 // An empty grid launches nothing.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const LaunchConfig& config, Arguments&&... arguments) {
   if (config.grid.x == 0 || config.grid.y == 0 || config.grid.z == 0) return;
-  // Static and dynamic shared memory above 48 KB together need an opt-in. This leaves 16 KB for the static part.
-  if (config.shared_bytes > 32 * 1024)
-    reserve_shared_memory(reinterpret_cast<const void*>(kernel), config.shared_bytes);
-
-  cudaLaunchAttribute attributes[2];
-  unsigned count = 0;
-  if (config.start == Start::kEarly && current_device().major >= 9) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (config.cluster > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {config.cluster, 1, 1};
-  }
-  const cudaLaunchConfig_t native{config.grid, config.block, config.shared_bytes, config.stream, attributes, count};
-  check_cuda(cudaLaunchKernelEx(&native, kernel, std::forward<Arguments>(arguments)...), "launching a kernel");
+  [&](Parameters... converted) {
+    void* addresses[] = {&converted...};
+    launch_untyped(reinterpret_cast<const void*>(kernel), config, addresses);
+  }(std::forward<Arguments>(arguments)...);
 }
 
 // Returns once the previous kernel on the stream has finished and its writes are visible.

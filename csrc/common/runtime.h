@@ -19,6 +19,14 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// Looked up, so that the library does not link to the driver.
+template <class Pointer>
+Pointer driver_function(const char* name) {
+  void* function;
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+  return reinterpret_cast<Pointer>(function);
+}
+
 struct DeviceInfo {
   int sm_count;
   int major;             // of the compute capability

@@ -13,12 +13,7 @@ namespace megablocks {
 inline CUtensorMap tensor_map(const void* data, CUtensorMapDataType type, std::array<cuuint64_t, 3> sizes,
                               std::array<cuuint64_t, 2> strides, std::array<cuuint32_t, 3> box,
                               CUtensorMapSwizzle swizzle) {
-  static const auto encode = [] {
-    void* function;  // looked up, so that the library does not link to the driver
-    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-               "finding cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const cuuint32_t dense[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status = encode(&map, type, 3, const_cast<void*>(data), sizes.data(), strides.data(), box.data(),
