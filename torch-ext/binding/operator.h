@@ -54,18 +54,18 @@ struct Parameter<std::optional<T>> {
   }
 };
 
-template <class T>
-struct Parameter<std::vector<T>> {
-  static constexpr std::string_view kType = Parameter<T>::kType;
+template <>
+struct Parameter<std::vector<int64_t>> {
+  static constexpr std::string_view kType = "int";
   static constexpr char kSuffix = '[';
-  static std::vector<T> unbox(StableIValue value) {
+  static std::vector<int64_t> unbox(StableIValue value) {
     const auto list = reinterpret_cast<StableListHandle>(value);
     size_t size;
     check_torch(torch_list_size(list, &size));
-    std::vector<T> items;
+    std::vector<int64_t> items;
     for (size_t i = 0; i < size; ++i) {
       check_torch(torch_list_get_item(list, i, &value));
-      items.push_back(Parameter<T>::unbox(value));
+      items.push_back(Parameter<int64_t>::unbox(value));
     }
     check_torch(torch_delete_list(list));
     return items;
@@ -113,9 +113,6 @@ class DeviceGuard {
   }
   void show(const OptionalTensor& tensor) {
     if (tensor) show(*tensor);
-  }
-  void show(const std::vector<Tensor>& tensors) {
-    for (const Tensor& tensor : tensors) show(tensor);
   }
   template <class NotATensor>
   void show(const NotATensor&) {}
