@@ -1,5 +1,7 @@
 """`moe_experts` under PyTorch's machinery (streams, graphs, the compiler, checkpointing), and its refusals."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -49,6 +51,27 @@ def test_two_streams_at_once():
     for repeats, wanted in zip(results, expected):
         for result in repeats:
             assert_same_results(result, wanted)
+
+
+@pytest.mark.gpu
+def test_a_green_context_stays_current():
+    layer = make_layer("cuda", tokens=700, biased=True)
+    expected = step(layer)
+    context = torch.cuda.GreenContext.create(num_sms=32, device_id=0)
+    torch.cuda.synchronize()
+    context.set_context()
+    results = step(layer)
+    torch.cuda.synchronize()
+    context.pop_context()  # raises if another context has become current
+    assert_same_results(results, expected)
+
+
+@pytest.mark.gpu
+def test_a_new_thread_has_no_context_yet():
+    layer = make_layer("cuda", biased=True)
+    expected = step(layer)
+    with ThreadPoolExecutor(1) as thread:
+        assert_same_results(thread.submit(step, layer).result(), expected)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -7,6 +7,8 @@
 // It returns nothing, or an `OptionalTensor`.
 #pragma once
 
+#include <cudaTypedefs.h>
+
 #include <cstring>
 #include <string_view>
 #include <tuple>
@@ -108,8 +110,12 @@ class DeviceGuard {
     if (guard_) return;
     device_ = tensor.device();
     check_torch(aoti_torch_create_device_guard(device_, &guard_));
-    // Torch skips this call when the index is already right, which leaves autograd's thread with no context.
-    check_cuda(cudaSetDevice(device_), "cudaSetDevice");
+    // Torch does nothing when the index is already right, which leaves autograd's thread with no context. A thread that
+    // has one keeps it: it may be a green context.
+    static const auto get_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+    CUcontext context = nullptr;
+    get_context(&context);
+    if (!context) check_cuda(cudaSetDevice(device_), "cudaSetDevice");
   }
   void show(const OptionalTensor& tensor) {
     if (tensor) show(*tensor);
