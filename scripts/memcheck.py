@@ -1,4 +1,4 @@
-"""Small, ragged training steps for compute-sanitizer. They take a few seconds:
+"""Small, ragged training steps and inference calls for compute-sanitizer. They take a few seconds:
 
     compute-sanitizer --tool memcheck --error-exitcode 1 python scripts/memcheck.py
 
@@ -13,7 +13,7 @@ os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
 import torch
 
-from megablocks.functional import moe_experts
+from megablocks.functional import MXFP4Weight, moe_experts
 
 EXPERTS, TOP_K = 5, 3
 
@@ -48,6 +48,17 @@ def step(tokens: int, hidden: int, features: int, gate: str | None, transposed: 
     assert all(result.cpu().isfinite().all() for result in (out, inferred, *grads))
 
 
+def infer_mxfp4(tokens: int, hidden: int, features: int) -> None:
+    def weight(rows: int, columns: int) -> MXFP4Weight:
+        blocks = torch.randint(256, (EXPERTS, rows, columns // 32, 16), dtype=torch.uint8)
+        return MXFP4Weight(blocks, torch.full(blocks.shape[:3], 120, dtype=torch.uint8)).to("cuda")
+
+    x, expert_weights = torch.randn(tokens, hidden).bfloat16().cuda(), torch.rand(tokens, TOP_K).cuda()
+    expert_ids = torch.randint(-1, EXPERTS, (tokens, TOP_K)).cuda()
+    out = moe_experts(x, expert_ids, expert_weights, weight(2 * features, hidden), weight(hidden, features))
+    assert out.cpu().isfinite().all()
+
+
 def main() -> None:
     torch.manual_seed(0)
     for index, gate in enumerate(["concatenated", "interleaved", "separate", None]):
@@ -55,6 +66,9 @@ def main() -> None:
             sizes = (211, 200, 136) if transposed == (index < 2) else (3, 72, 328)
             step(*sizes, gate, transposed, biased=transposed == (index % 2 == 1))
             print(f"ran gate={gate}, transposed={transposed}, (T, H, F)={sizes}", flush=True)
+    for tokens in (3, 211, 1001):
+        infer_mxfp4(tokens, 192, 64)
+        print(f"ran MXFP4, T={tokens}", flush=True)
 
 
 if __name__ == "__main__":

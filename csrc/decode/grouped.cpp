@@ -1,6 +1,7 @@
 #include "decode/grouped.h"
 
 #include "common/runtime.h"
+#include "decode/mxfp4_gather.h"
 #include "decode/mxfp4_gemm.h"
 #include "grouped_gemm/grouped_gemm.h"
 #include "routing/combine.h"
@@ -39,11 +40,12 @@ void grouped_experts(const Layer& layer, void* scratch, void* out, cudaStream_t 
                                                                                 counts + count_ints(routing);
   int *const tokens = offsets + routing.experts + 1, *const slot_rows = tokens + slots;
 
-  row_map({routing.ids, {}, routing.slots(), routing.top_k, routing.experts, offsets, tokens, nullptr, slot_rows},
-          counts, count_ints(routing), stream);
+  const RowMap map{routing.ids, {}, int(slots), routing.top_k, routing.experts, offsets, tokens, nullptr, slot_rows};
   if (up.storage == Storage::kMxfp4) {
-    mxfp4_rows(x, {offsets, tokens, routing.experts, routing.slots()}, up, down, activated, rows, stream);
+    row_map_and_gather(map, counts, count_ints(routing), x, rows, int(hidden), stream);
+    mxfp4_rows(rows, {offsets, routing.experts, routing.slots()}, up, down, activated, stream);
   } else {
+    row_map(map, counts, count_ints(routing), stream);
     const gemm::Groups groups{offsets, routing.experts, slots};
     const gemm::Rows gathered{const_cast<void*>(x), routing.tokens, hidden, hidden, tokens};
     const gemm::Rows between{activated, slots, features, features};

@@ -6,7 +6,7 @@
 // wait for one another, so while one unpacks or stores the others keep the tensor cores busy.
 //
 // A lane unpacks a whole word of a block, which gives it other inputs than wgmma expects of it. The rows are therefore
-// kept with their columns in the matching order: see `shuffled`.
+// kept with their columns in the matching order: see `shuffled`, and mxfp4_gather.cu for the first product's.
 #include "decode/mxfp4_gemm.h"
 
 #include "activation.cuh"
@@ -293,21 +293,6 @@ __global__ __launch_bounds__(kThreads, 1) void mxfp4_gemm(const __grid_constant_
   }
 }
 
-constexpr int kGatherThreads = 128;
-
-// One block for each row. Vector b of a shuffled block of 32 is values b and b + 4 of each of its four vectors.
-__global__ void gather_shuffled(const uint4* x, const SortedRows map, uint4* out, int vectors) {
-  allow_next_kernel();
-  wait_for_previous_kernel();
-  if (blockIdx.x >= map.offsets[map.experts]) return;
-  x += int64_t{map.tokens[blockIdx.x]} * vectors, out += int64_t{blockIdx.x} * vectors;
-  const int b = threadIdx.x % 4;
-  for (int i = threadIdx.x; i < vectors; i += kGatherThreads) {
-    const auto pair = [&](int vector) { return word_of(to_strided(x[i - b + vector]), b); };
-    out[i] = {pair(0), pair(1), pair(2), pair(3)};
-  }
-}
-
 void launch_product(const void* in, const SortedRows& map, const Projection& p, void* out, bool shuffle,
                     cudaStream_t stream) {
   Problem problem{{}, {}, p, map, static_cast<bfloat16*>(out), shuffle};
@@ -325,12 +310,10 @@ void launch_product(const void* in, const SortedRows& map, const Projection& p, 
 
 }  // namespace
 
-void mxfp4_rows(const void* x, const SortedRows& map, const Projection& up, const Projection& down, void* scratch,
-                void* out, cudaStream_t stream) {
-  launch(gather_shuffled, {unsigned(map.rows), kGatherThreads, 0, stream, Start::kEarly}, static_cast<const uint4*>(x),
-         map, static_cast<uint4*>(out), up.inputs / 8);
-  launch_product(out, map, up, scratch, true, stream);
-  launch_product(scratch, map, down, out, false, stream);
+void mxfp4_rows(void* rows, const SortedRows& map, const Projection& up, const Projection& down, void* scratch,
+                cudaStream_t stream) {
+  launch_product(rows, map, up, scratch, true, stream);
+  launch_product(scratch, map, down, rows, false, stream);
 }
 
 }  // namespace megablocks::decode

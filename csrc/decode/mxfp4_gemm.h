@@ -7,9 +7,9 @@
 
 namespace megablocks::decode {
 
-// Expert e owns rows offsets[e] to offsets[e + 1], and row r is token tokens[r].
+// Expert e owns rows offsets[e] to offsets[e + 1].
 struct SortedRows {
-  const int *offsets, *tokens;
+  const int* offsets;
   int experts, rows;
 };
 
@@ -19,8 +19,9 @@ inline bool suits_mxfp4_gemm(const Projection& p) {
          (reinterpret_cast<uintptr_t>(p.scales[0]) | reinterpret_cast<uintptr_t>(p.scales[1])) % 2 == 0;
 }
 
-// `x` [T, H], `scratch` [rows, F] and `out` [rows, H] are dense bfloat16.
-void mxfp4_rows(const void* x, const SortedRows& map, const Projection& up, const Projection& down, void* scratch,
-                void* out, cudaStream_t stream);
+// `rows` [rows, H] comes as mxfp4_gather.h makes it, and is overwritten by the result. It and `scratch` [rows, F] are
+// dense bfloat16.
+void mxfp4_rows(void* rows, const SortedRows& map, const Projection& up, const Projection& down, void* scratch,
+                cudaStream_t stream);
 
 }  // namespace megablocks::decode

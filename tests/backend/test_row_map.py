@@ -8,6 +8,9 @@ from megablocks._checks import COMPUTE_DTYPES, INTEGER_DTYPES
 from megablocks.backend import dispatch
 from tests.checks import dirty_memory
 
+# (T, K), around where the CUDA sort goes from one block to several, and from one launch to two.
+SIZES = [(0, 2), (3, 0), (1, 1), (256, 8), (2049, 1), (19, 300), (7, 1100), (4096, 8), (10923, 3), (24571, 3)]
+
 
 def check_row_map(ids, weights, experts):
     dirty_memory(ids.device)
@@ -27,7 +30,7 @@ def check_row_map(ids, weights, experts):
 
 
 @pytest.mark.parametrize("experts", [1, 8, 128, 510, 511, 512, 2**15])
-@pytest.mark.parametrize("tokens, top_k", [(0, 2), (3, 0), (1, 1), (512, 8), (4097, 1), (24571, 3)])
+@pytest.mark.parametrize("tokens, top_k", SIZES)
 def test_sizes(device, tokens, top_k, experts):
     ids = torch.randint(-1, experts + 2, (tokens, top_k), device=device)
     check_row_map(ids, torch.randn(tokens, top_k, device=device), experts)

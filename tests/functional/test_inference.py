@@ -63,9 +63,11 @@ class Layer:
         return moe_experts(x, ids, weights, self.w_up, self.w_down, gate=gate, **options)
 
     def expected(self, x, ids, weights):
+        packed = [weight for weight in (self.w_gate, self.w_up, self.w_down) if isinstance(weight, MXFP4Weight)]
+        values = {id(weight): dequantize_mxfp4(weight, torch.float32) for weight in packed}
+
         def project(rows, weight, bias, expert):
-            if isinstance(weight, MXFP4Weight):
-                weight = dequantize_mxfp4(weight, torch.float32)
+            weight = values.get(id(weight), weight)
             return F.linear(rows, weight[expert].double(), None if bias is None else bias[expert].double())
 
         total = torch.zeros_like(x, dtype=torch.float64)
@@ -136,6 +138,30 @@ def test_every_group_size_on_one_expert(storage):
     for tokens in (*range(1, 35), 63, 64, 65, 127, 128, 129, 255, 256, 257, 1023, 1024, 1025):
         x, ids, weights = layer.inputs(tokens, 1)
         layer.check(x, torch.full_like(ids, 3), weights)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens, top_k, experts", [(1100, 3, 600), (8192, 4, 5), (11000, 3, 600), (9, 600, 3)])
+def test_mxfp4_gathers_its_rows_in_every_form_of_the_sort(tokens, top_k, experts):
+    layer = Layer(torch.device("cuda"), "mxfp4", hidden=64 if experts > 5 else 3200, features=64, experts=experts)
+    layer.check(*layer.inputs(tokens, top_k))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("storage", ["linear", "mxfp4"])
+def test_launches_and_memory(storage):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the grouped kernels are for Hopper")
+    layer = Layer(torch.device("cuda"), storage)
+    for tokens, most in [(1, 3), (100, 4), (2**14, 4), (2**14 + 1, 5)]:
+        inputs = layer.inputs(tokens)
+        allocated = torch.cuda.memory_allocated()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            layer(*inputs)
+            torch.cuda.synchronize()
+        launches = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        assert 0 < len(launches) <= most
+        assert torch.cuda.memory_allocated() == allocated
 
 
 @pytest.mark.parametrize("ids_dtype", [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8])
