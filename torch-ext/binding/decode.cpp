@@ -144,9 +144,9 @@ OptionalTensor cuda_experts(const Tensor& x, const Tensor& expert_ids, const Ten
   const bool streams = can_stream(layer) && (groups ? streams_faster(layer) : routing->slots() <= 8 * experts);
   if (!streams && !groups) return {};
   OptionalTensor out = x.new_like();
-  const OptionalTensor scratch = x.new_bytes(streams ? stream_scratch_bytes(layer) : grouped_scratch_bytes(layer));
+  const Scratch scratch = new_scratch(streams ? stream_scratch_bytes(layer) : grouped_scratch_bytes(layer));
   if (!out || !scratch) return {};
-  (streams ? stream_experts : grouped_experts)(layer, scratch->data(), out->data(), x.stream());
+  (streams ? stream_experts : grouped_experts)(layer, scratch.get(), out->data(), x.stream());
   return out;
 }
 MEGABLOCKS_OPERATOR(cuda_experts,

@@ -64,32 +64,23 @@ class Tensor {
     return static_cast<cudaStream_t>(stream);
   }
 
-  // Uninitialised and contiguous, on this tensor's device: one of its shape and dtype, and one of so many bytes.
-  // Nothing when memory has run out: only Python can raise torch's own error for that.
+  // Uninitialised and contiguous, with this tensor's shape, dtype and device. Nothing when memory has run out: only
+  // Python can raise torch's own error for that.
   std::optional<Tensor> new_like() const {
     const int64_t dims = dim();
-    std::vector<int64_t> sizes(dims), strides(dims);
+    std::vector<int64_t> numbers(2 * dims);
+    int64_t *const sizes = numbers.data(), *const strides = sizes + dims;
     for (int64_t i = dims - 1, stride = 1; i >= 0; stride *= sizes[i--]) sizes[i] = size(i), strides[i] = stride;
-    return allocate(dims, sizes.data(), strides.data(), get<int32_t>(aoti_torch_get_dtype));
-  }
-  std::optional<Tensor> new_bytes(int64_t count) const {
-    const int64_t stride = 1;
-    return allocate(1, &count, &stride, aoti_torch_dtype_uint8());
+    AtenTensorHandle handle;
+    const AOTITorchError status = aoti_torch_empty_strided(dims, sizes, strides, get<int32_t>(aoti_torch_get_dtype),
+                                                           get<int32_t>(aoti_torch_get_device_type), device(), &handle);
+    return status ? std::nullopt : std::optional(Tensor(handle));
   }
 
   // Hands over the handle.
   AtenTensorHandle release() { return handle_.release(); }
 
  private:
-  std::optional<Tensor> allocate(int64_t dims, const int64_t* sizes, const int64_t* strides, int32_t dtype) const {
-    AtenTensorHandle handle;
-    if (aoti_torch_empty_strided(dims, sizes, strides, dtype, get<int32_t>(aoti_torch_get_device_type), device(),
-                                 &handle)) {
-      return {};
-    }
-    return Tensor(handle);
-  }
-
   template <class Result, class Getter, class... Arguments>
   Result get(Getter getter, Arguments... arguments) const {
     Result result;
@@ -108,6 +99,17 @@ using OptionalTensor = std::optional<Tensor>;
 template <class T = void>
 T* data_or_null(const OptionalTensor& tensor) {
   return tensor ? tensor->data<T>() : nullptr;
+}
+
+struct FreeScratch {
+  void operator()(void* data) const { aoti_torch_cuda_caching_allocator_raw_delete(data); }
+};
+using Scratch = std::unique_ptr<void, FreeScratch>;
+
+// From torch's allocator, for the current device and stream, without the cost of a tensor. Null if memory has run out.
+inline Scratch new_scratch(int64_t bytes) {
+  void* data;
+  return Scratch(aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &data) ? nullptr : data);
 }
 
 }  // namespace megablocks

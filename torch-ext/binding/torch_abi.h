@@ -53,8 +53,10 @@ int32_t aoti_torch_device_type_cuda();
 
 AOTITorchError aoti_torch_create_device_guard(int32_t device_index, DeviceGuardHandle*);
 AOTITorchError aoti_torch_delete_device_guard(DeviceGuardHandle);
-// Weak: only a CUDA build of torch has it, and the library must load under any build.
+// Weak: only a CUDA build of torch has these, and the library must load under any build.
 __attribute__((weak)) AOTITorchError aoti_torch_get_current_cuda_stream(int32_t device_index, void**);
+__attribute__((weak)) AOTITorchError aoti_torch_cuda_caching_allocator_raw_alloc(uint64_t bytes, void**);
+__attribute__((weak)) AOTITorchError aoti_torch_cuda_caching_allocator_raw_delete(void*);
 
 }  // extern "C"
 #pragma GCC visibility pop

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch._C import _any_requires_grad, _are_functorch_transforms_active, _is_tracing
 from torch.compiler import is_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -27,7 +27,9 @@ def infer_unchecked(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    weights: Sequence[Weight],
+    w_gate: Weight | None,
+    w_up: Weight,
+    w_down: Weight,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: Activation,
@@ -40,10 +42,10 @@ def infer_unchecked(
         return None
     if is_in_torch_dispatch_mode() or _are_functorch_transforms_active() or _is_tracing():  # they need an operator
         return None
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(x, expert_weights, *weights, up_bias, down_bias):
+    if torch.is_grad_enabled() and _any_requires_grad(x, expert_weights, w_gate, w_up, w_down, up_bias, down_bias):
         return None
     try:
-        return decode.experts(x, expert_ids, expert_weights, weights, up_bias, down_bias, activation)
+        return decode.experts(x, expert_ids, expert_weights, w_gate, w_up, w_down, up_bias, down_bias, activation)
     except (AttributeError, RuntimeError, ValueError):  # an argument of the wrong type or device
         return None
 
@@ -106,8 +108,8 @@ def _run(
 ) -> Tensor:
     device = x.device
     if x.is_cuda and dispatch.runs_cuda(device.index):
-        biases = dense_bias(up_bias), dense_bias(down_bias)
-        out = decode.experts(x, expert_ids, expert_weights, weights, *biases, activation)
+        w_gate, biases = weights[0] if len(weights) == 3 else None, (dense_bias(up_bias), dense_bias(down_bias))
+        out = decode.experts(x, expert_ids, expert_weights, w_gate, weights[-2], weights[-1], *biases, activation)
         if out is not None:
             return out
     row_map = dispatch.implementation("row_map", device).row_map

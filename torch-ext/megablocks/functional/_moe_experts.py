@@ -56,35 +56,35 @@ def moe_experts(
     Returns:
         [..., H] in `x`'s dtype, or in autocast's.
     """
-    arguments = (x, expert_ids, expert_weights, w_up, w_down, w_gate, up_bias, down_bias, activation, gate)
-    return experts_with_offsets(*arguments)[0]  # type: ignore[arg-type]  # MXFP4 leaves before a tensor is needed
+    return experts_with_offsets(
+        x, expert_ids, expert_weights, w_up, w_down, w_gate, up_bias, down_bias, activation, gate
+    )[0]
 
 
 def experts_with_offsets(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    w_gate: Tensor | None = None,
+    w_up: Any,
+    w_down: Any,
+    w_gate: Any = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: str | ClampedSwiGLU | Callable[[Tensor], Tensor] = "silu",
     gate: str | None = "concatenated",
 ) -> tuple[Tensor, Tensor | None]:
     """`moe_experts`' result, and the row map's offsets if it made one: the layers count tokens from them."""
-    check_tensor("x", x, dtypes=COMPUTE_DTYPES)
-    if is_autocast(x):
+    if isinstance(x, Tensor) and is_autocast(x):
         x, w_up, w_down = _cast(x), _cast(w_up), _cast(w_down)
         w_gate, up_bias, down_bias = _cast(w_gate), _cast(up_bias), _cast(down_bias)
     between = describe(activation, gate, w_gate is not None)
-    fused, layout = bool(between.function), between.gate
-    weights = (w_up, w_down) if w_gate is None else (w_gate, w_up, w_down)
-    if fused and (w_gate is None or up_bias is None):
-        out = infer_unchecked(x, expert_ids, expert_weights, weights, up_bias, down_bias, between)
+    if between.function and (w_gate is None or up_bias is None):
+        out = infer_unchecked(x, expert_ids, expert_weights, w_gate, w_up, w_down, up_bias, down_bias, between)
         if out is not None:
             return out, None
 
+    fused, layout = bool(between.function), between.gate
+    check_tensor("x", x, dtypes=COMPUTE_DTYPES)
     _check_routing(x, expert_ids, expert_weights)
     free_width = not fused and layout == Gate.NONE.value
     _check_weights(x, w_up, w_down, w_gate, up_bias, down_bias, layout, free_width)
@@ -104,6 +104,7 @@ def experts_with_offsets(
     training = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in differentiable)
 
     if fused and (packed or not training):
+        weights = (w_up, w_down) if w_gate is None else (w_gate, w_up, w_down)
         out = infer(x, expert_ids, expert_weights, weights, up_bias, down_bias, between)
         return (out if len(shape) == 2 else out.view(shape)), None
 

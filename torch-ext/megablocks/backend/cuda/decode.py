@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -20,20 +19,24 @@ def experts(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    weights: Sequence[Any],
+    w_gate: Any,
+    w_up: Any,
+    w_down: Any,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: Activation,
 ) -> Tensor | None:
     """The layer's output [..., H], or None unless the operands make a layer that these kernels can read.
 
-    `weights` is (up, down) or (gate, up, down), all tensors or all MXFP4.
+    The weights are all tensors or all MXFP4, and `w_gate` may be None.
     """
-    w_gate, w_up, w_down = weights[0] if len(weights) == 3 else None, weights[-2], weights[-1]
     gate_scales = up_scales = down_scales = None
-    if isinstance(weights[0], MXFP4Weight):
+    if isinstance(w_up, MXFP4Weight):
         w_up, up_scales, w_down, down_scales = w_up.blocks, w_up.scales, w_down.blocks, w_down.scales
         if w_gate is not None:
             w_gate, gate_scales = w_gate.blocks, w_gate.scales
-    operands = (w_gate, w_up, w_down, gate_scales, up_scales, down_scales, up_bias, down_bias)
-    return _cuda_experts(x, expert_ids, expert_weights, *operands, *activation)
+    # Spelt out: a call that unpacks sequences costs a decoding step most of a microsecond.
+    return _cuda_experts(
+        x, expert_ids, expert_weights, w_gate, w_up, w_down, gate_scales, up_scales, down_scales, up_bias, down_bias,
+        activation.function, activation.gate, activation.alpha, activation.limit,
+    )  # fmt: skip
