@@ -147,11 +147,9 @@ def test_mxfp4_gathers_its_rows_in_every_form_of_the_sort(tokens, top_k, experts
     layer.check(*layer.inputs(tokens, top_k))
 
 
-@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("storage", ["linear", "mxfp4"])
 def test_launches_and_memory(storage):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the grouped kernels are for Hopper")
     layer = Layer(torch.device("cuda"), storage)
     for tokens, most in [(1, 3), (100, 4), (2**14, 4), (2**14 + 1, 5)]:
         inputs = layer.inputs(tokens)
