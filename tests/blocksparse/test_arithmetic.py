@@ -144,3 +144,22 @@ def test_second_derivatives():
 
     inputs = [random_blocks(each, 2, torch.float64) for each in (layout_x, layout_y)]
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+def test_softmax_fused(device):
+    layout, cache = random_layout((2, 3, 3), 0.6, device) | torch.eye(3, dtype=torch.bool, device=device), {}
+    x = random_blocks(layout, 16)
+    absent = expand(torch.ones_like(x), layout) == 0
+    expected = compress(expand(x, layout).masked_fill(absent, -torch.inf).softmax(2), layout, 16)
+    assert_rows_close(blocksparse.softmax_fused(x, layout, 16, cache), expected)
+    assert cache
+
+
+def test_the_fast_layout_of_a_product_asks_only_for_a_block_in_the_row_and_in_the_column(device):
+    x = torch.tensor([[[1, 0], [0, 0], [0, 1]]], device=device)
+    y = torch.tensor([[[1, 0, 0], [0, 0, 1]]], device=device)
+    fast = blocksparse.build_sparsity_layout_matmul_fast(x, y)
+    assert fast.dtype == torch.bool and fast.tolist() == [[[1, 0, 1], [0, 0, 0], [1, 0, 1]]]
+    assert blocksparse.build_sparsity_layout_matmul(x, y).tolist() == [[[1, 0, 0], [0, 0, 0], [0, 0, 1]]]
+    with pytest.raises(ValueError, match="sparsity_layout_y: expected shape"):
+        blocksparse.build_sparsity_layout_matmul_fast(x, x)

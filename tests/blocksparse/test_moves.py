@@ -147,3 +147,14 @@ def test_past_two_to_the_31_elements():
     )
     product = blocksparse.matmul(copies, layouts, copies, layouts, layouts, 128)[-len(x) :]
     assert_rows_close(product, compress(expected @ expected, layout, 128))
+
+
+def test_the_fifth_argument_of_repeat_interleave_is_a_layout_or_a_block_size(device):
+    layout, target = LAYOUT.to(device), torch.rand(8, 3, 4, device=device) < 0.5
+    x, repeated = random_blocks(layout, 16), layout.repeat_interleave(2, 0)
+    for fifth, expected in ((target, repeated & target), (16, repeated), (None, repeated)):
+        out, out_layout = blocksparse.repeat_interleave(x, layout, 2, 16, fifth)
+        assert torch.equal(out_layout, expected)
+        assert torch.equal(out.double(), compress(expand(x, layout).repeat_interleave(2, 0), expected, 16))
+    with pytest.raises(TypeError, match="sparsity_layout_output: expected it once"):
+        blocksparse.repeat_interleave(x, layout, 2, 16, target, sparsity_layout_output=target)

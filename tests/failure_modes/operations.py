@@ -20,8 +20,9 @@ def into(out, function, *before):
 
 
 def copy(tensor):
-    """For an operation to write to."""
-    return tensor.detach().clone()
+    """For an operation to write to. It keeps a tangent."""
+    with torch.no_grad():
+        return tensor.clone()
 
 
 def matrix(blocks, block_rows, block_columns, block_offsets):
@@ -171,6 +172,8 @@ CALLS = {
     "blocksparse.build_sparsity_layout": lambda dense: blocksparse.build_sparsity_layout(dense, BLOCK),
     "blocksparse.build_sparsity_layout_matmul": lambda layout:
         blocksparse.build_sparsity_layout_matmul(layout, layout.mT),
+    "blocksparse.build_sparsity_layout_matmul_fast": lambda layout:
+        blocksparse.build_sparsity_layout_matmul_fast(layout, layout.mT),
     "blocksparse.to_sparse": lambda dense, layout: blocksparse.to_sparse(dense, layout, BLOCK),
     "blocksparse.to_dense": lambda blocks, layout: blocksparse.to_dense(blocks, layout, BLOCK),
     "blocksparse.to_stk": lambda blocks, layout: stk.ops.to_dense(blocksparse.to_stk(blocks, layout, BLOCK)),
@@ -179,6 +182,7 @@ CALLS = {
     "blocksparse.matmul": lambda blocks, layout:
         blocksparse.matmul(blocks, layout, blocks, layout.mT, layout[:, :, :1] & layout[:, None, :, 0], BLOCK),
     "blocksparse.softmax": lambda blocks, layout: blocksparse.softmax(blocks, layout, BLOCK),
+    "blocksparse.softmax_fused": lambda blocks, layout: blocksparse.softmax_fused(blocks, layout, BLOCK),
     "blocksparse.transpose": lambda blocks, layout: blocksparse.transpose(blocks, layout, BLOCK),
     "blocksparse.split": lambda blocks, layout: blocksparse.split(blocks, layout, 2, 2, BLOCK),
     "blocksparse.merge": lambda blocks, layout: blocksparse.merge(blocks, layout, 1, 2, BLOCK),
@@ -227,6 +231,11 @@ def named(*patterns):
 
 # Their result's size is data, so the host has to read it.
 WAITING = named("ops.padded_gather", "kernels.padded_gather", "stk.ops.to_sparse", "blocksparse.")
+# A few lines of PyTorch, with no operator of ours.
+PLAIN_TORCH = [
+    *("ops.repeat", "ops.sum", "blocksparse.build_sparsity_layout", "blocksparse.from_stk"),
+    *named("stk.ops.mul", "stk.ops.sum", "stk.ops.ones_like", "stk.ops.to_", "stk.ops.row_indices"),
+]
 FOLLOWING_AUTOCAST = named(
     *("functional.moe_experts", "gg_", "ops.gather", "ops.scatter", "ops.padded", "ops.binned"),
     *("blocksparse.matmul", "stk.ops.sdd", "stk.ops.dsd", "stk.ops.dds"),

@@ -14,7 +14,7 @@ import megablocks
 from megablocks import _ops, blocksparse, functional, gg_backend, gg_ops, gpt_oss, ops, routing, stk
 from megablocks.backend import kernels
 from tests.failure_modes.inputs import ALIGNED, AWKWARD, batch
-from tests.failure_modes.operations import CALLS, FOLLOWING_AUTOCAST, WAITING, parameters
+from tests.failure_modes.operations import CALLS, FOLLOWING_AUTOCAST, PLAIN_TORCH, WAITING, parameters
 
 TOKENS = 37
 NEVER_WAITING = [name for name in CALLS if name not in WAITING]
@@ -211,6 +211,7 @@ class OurOperators(TorchDispatchMode):
 def test_operators_keep_to_their_schemas_and_fakes(name, device):
     with OurOperators() as seen:
         run(CALLS[name], inputs(name, device))
+    assert bool(seen.calls) == (name not in PLAIN_TORCH)
     for operator, args in seen.calls.items():
         args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         torch.library.opcheck(operator, args, test_utils=("test_schema", "test_faketensor"))

@@ -128,7 +128,7 @@ def test_state_dicts():
         layer = build(MoE, mlp_type="glu")
     assert shapes(layer) == [*head, ("experts.mlp.w1", 4, 16, 24), ("experts.mlp.w2", 4, 24, 16)]
     assert all(weight.is_contiguous() for weight in layer.parameters())
-    assert shapes(build(activation_fn=nn.PReLU())) == [*head, ("experts.mlp.w1", 96, 16), ("experts.mlp.w2", 96, 16)]
+    assert shapes(build(activation_fn=nn.SiLU())) == [*head, ("experts.mlp.w1", 96, 16), ("experts.mlp.w2", 96, 16)]
     assert shapes(build(mlp_type="glu", bias=False, shared_expert=True, shared_expert_hidden_size=5)) == [
         head[0],
         *((f"experts.mlp.{name}", 96, 16) for name in ("w1", "w2", "v1")),

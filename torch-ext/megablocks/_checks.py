@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)  # those that kernels read
+# torch can do little more with these than convert them. Each has the dtype that stands in for it.
+WIDE_UNSIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+_ALL_INTEGERS = (*INTEGER_DTYPES, *WIDE_UNSIGNED)
 
 
 def check_tensor(
@@ -20,15 +23,40 @@ def check_tensor(
     dtypes: Sequence[torch.dtype] | None = None,
     device: torch.device | None = None,
 ) -> None:
-    """A string in `shape` names a dimension that may have any size."""
+    """A string in `shape` names a dimension that may have any size. With `dtypes`, it is a kernel's operand."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+    if dtypes is not None and type(value) is not Tensor:
+        check_local(name, value)
     if shape is not None:
         check_shape(name, value.shape, shape)
     if dtypes is not None and value.dtype not in dtypes:
         raise ValueError(f"{name}: expected dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
     if device is not None and value.device != device:
         raise ValueError(f"{name}: expected a tensor on {device}, got one on {value.device}")
+
+
+def check_local(name: str, value: Tensor) -> None:
+    if hasattr(value, "to_local"):  # importing DTensor is slow
+        raise TypeError(
+            f"{name}: expected a local tensor, got a {type(value).__name__}. Pass its to_local() or its full_tensor()."
+        )
+
+
+def checked_integers(
+    name: str, value: Tensor, *, shape: Sequence[int | str] | None = None, device: torch.device | None = None
+) -> Tensor:
+    """Ids, positions or counts of any integer dtype, in one that kernels read."""
+    check_tensor(name, value, shape=shape, dtypes=_ALL_INTEGERS, device=device)
+    return readable(value)
+
+
+def readable(values: Tensor) -> Tensor:
+    """`values` itself, unless it is uint16, uint32 or uint64. Whatever int64 cannot hold becomes its largest number."""
+    if values.dtype not in WIDE_UNSIGNED:
+        return values
+    signed = values.to(WIDE_UNSIGNED[values.dtype])
+    return signed.masked_fill(signed < 0, 2**63 - 1) if values.dtype == torch.uint64 else signed
 
 
 def check_int(name: str, value: int, low: int, high: int = 2**63 - 1) -> None:

@@ -2,20 +2,21 @@
 
 Torch's own imports the compiler on an operator's first call, which takes seconds, and goes from the dispatcher to
 Python twice on every call. Here an eager call on plain tensors goes there once. Any other call, such as a tracer's,
-takes torch's own way through autograd.
+takes torch's own way through autograd. Where torch's would drop a tangent in silence, ours raises.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch._C._dynamo import eval_frame
 from torch._library.autograd import Info, make_autograd_impl
 
 from ._ops import add_op_namespace_prefix, ops
+from ._transforms import blame_subclass, refuse_tangents, refuse_transforms
 
 _Function = Callable[..., Any]
 
@@ -50,6 +51,15 @@ def without_autograd(operator: Any) -> _Function:
     return operator._op
 
 
+def refuse_vmap(name: str) -> None:
+    """For an operator that torch cannot run once for each sample: one that writes to a tensor, or has lists of them."""
+
+    def refuse(*args: Any) -> NoReturn:
+        raise NotImplementedError(f"megablocks cannot run {name} under vmap. Call it once for each sample.")
+
+    _LIBRARY.impl(name, refuse, "FuncTorchBatched")
+
+
 class _Definition:
     def __init__(
         self, qualified_name: str, mutates_args: Sequence[str], tags: Sequence[torch.Tag], function: _Function
@@ -63,16 +73,20 @@ class _Definition:
         self.operator.register_fake = self.register_fake
         self.operator.register_autograd = self.register_autograd
 
-        self.function = function
+        self.name, self.function = name, function
         self.fake: _Function = lambda *args: None  # enough for an operator that returns nothing
         self.written = [i for i, each in enumerate(self.operator._schema.arguments) if each.name in mutates_args]
-        self.formula = Info(None, None)  # without one, backward raises
+        self.formula = Info(self.refuse_backward, None)
         self.through_torch = make_autograd_impl(self.operator, self.formula)
         self.record: _Function | None = None
+        values = (*self.operator._schema.arguments, *self.operator._schema.returns)
+        self.has_lists = any(torch._library.utils.is_tensorlist_like_type(value.type) for value in values)
 
         _LIBRARY.impl(name, self.device_kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, self.autograd_kernel, "Autograd", with_keyset=True)
         torch.library.register_fake(qualified_name, lambda *args: self.fake(*args), lib=_LIBRARY)
+        if self.written or self.has_lists:
+            refuse_vmap(name)
 
     def register_fake(self, fake: _Function) -> _Function:
         self.fake = fake
@@ -88,12 +102,14 @@ class _Definition:
                     setup_context(ctx=ctx, inputs=args, output=output)
             return output
 
-        schema = self.operator._schema
-        # An autograd Function does not look into lists of tensors.
-        if not any(torch._library.utils.is_tensorlist_like_type(x.type) for x in (*schema.arguments, *schema.returns)):
+        if not self.has_lists:  # an autograd Function does not look into lists of tensors
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
             function: Any = type(self.operator._opname, (torch.autograd.Function,), methods)
             self.record = function.apply
+
+    def refuse_backward(self, ctx: Any, *grads: Any) -> NoReturn:
+        what = "a second derivative" if self.name.endswith("_backward") else "its gradient"
+        raise RuntimeError(f"megablocks has no autograd formula for {self.name}, so it cannot give {what}")
 
     def device_kernel(self, *args: Any) -> Any:
         if self.written:  # or autograd would not notice that a tensor it saved has changed
@@ -101,13 +117,21 @@ class _Definition:
         return self.function(*args)
 
     def autograd_kernel(self, keys: torch.DispatchKeySet, *args: Any) -> Any:
+        refuse_tangents(self.name, args)
+        recording = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
         if _only_device_remains(keys.raw_repr()):
-            if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            if not recording:
                 with torch._C._AutoDispatchBelowAutograd():
                     return self.device_kernel(*args)
             if self.record:
                 return self.record(*args)
-        return self.through_torch(keys, *args)
+        if recording:
+            refuse_transforms(self.name)
+        try:
+            return self.through_torch(keys, *args)
+        except (NotImplementedError, TypeError) as error:
+            blame_subclass(self.name, error, args)
+            raise
 
 
 # Code that torch.compile has given up on still calls operators, and what they run is not to be traced.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._autocast import autocast
-from .._checks import COMPUTE_DTYPES, INTEGER_DTYPES, check_int, check_tensor
+from .._checks import COMPUTE_DTYPES, INTEGER_DTYPES, check_int, check_tensor, checked_integers
 from ._permute_ops import MAX_ROWS, gather_rows, place_and_gather, place_slots, scatter_rows, slot_dots
 
 
@@ -40,8 +40,8 @@ class Placement(NamedTuple):
 
 def plain(indices: Tensor, bin_ids: Tensor, bins: Tensor, top_k: int) -> Placement:
     """A row for each slot."""
-    bins = _check_routing(indices, bins, top_k)
-    check_tensor("bin_ids", bin_ids, shape=indices.shape, dtypes=INTEGER_DTYPES, device=indices.device)
+    indices, bins = _check_routing(indices, bins, top_k)
+    checked_integers("bin_ids", bin_ids, shape=indices.shape, device=indices.device)
     return _place(indices, bins, bins, (indices.shape[0],), top_k)
 
 
@@ -49,7 +49,7 @@ def padded_like(
     x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, padded_bins: Tensor, top_k: int
 ) -> Placement:
     """Each expert's rows of `x` end at `padded_bins`."""
-    bins, padded_bins = _check_padded(indices, bin_ids, bins, padded_bins, top_k)
+    indices, bins, padded_bins = _check_padded(indices, bin_ids, bins, padded_bins, top_k)
     check_tensor("x", x, shape=("rows", "H"))
     return _place(indices, bins, padded_bins, (x.shape[0],), top_k)
 
@@ -58,7 +58,7 @@ def gather_padded(
     x: Tensor, weights: Tensor | None, indices: Tensor, bin_ids: Tensor, bins: Tensor, padded_bins: Tensor, top_k: int
 ) -> Tensor:
     """There is no `Placement` to make beforehand, because only the device knows the number of rows."""
-    bins, padded_bins = _check_padded(indices, bin_ids, bins, padded_bins, top_k)
+    indices, bins, padded_bins = _check_padded(indices, bin_ids, bins, padded_bins, top_k)
     slots = indices.unflatten(0, (indices.shape[0] // top_k, top_k))
     _check_tokens(x, weights, slots)
     return place_and_gather(x, _by_token(weights, slots), indices, bins, padded_bins, top_k)[0]
@@ -66,7 +66,7 @@ def gather_padded(
 
 def binned(indices: Tensor, bins: Tensor, capacity: int, top_k: int, name: str = "bin_size") -> Placement:
     """Each expert has `capacity` rows, and drops the slots that do not fit. `name` is the caller's word for it."""
-    bins = _check_routing(indices, bins, top_k)
+    indices, bins = _check_routing(indices, bins, top_k)
     experts = bins.shape[0]
     if isinstance(capacity, Tensor) and capacity.numel() == 1:  # such as tokens_per_expert.max()
         capacity = capacity.item()
@@ -90,21 +90,21 @@ def check_unquantised(num_bits: int) -> None:
         raise NotImplementedError(f"num_bits: expected -1 (no quantisation), got {num_bits!r}")
 
 
-def _check_routing(indices: Tensor, bins: Tensor, top_k: int) -> Tensor:
-    check_tensor("indices", indices, shape=("T * top_k",), dtypes=INTEGER_DTYPES)
+def _check_routing(indices: Tensor, bins: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    indices = checked_integers("indices", indices, shape=("T * top_k",))
     check_int("top_k", top_k, 1, MAX_ROWS)
     slots = indices.shape[0]
     if slots % top_k or slots > MAX_ROWS:
         raise ValueError(f"indices: expected a multiple of top_k = {top_k} entries, at most {MAX_ROWS}, got {slots}")
-    return _ends("bins", bins, "E", indices.device)
+    return indices, _ends("bins", bins, "E", indices.device)
 
 
 def _check_padded(
     indices: Tensor, bin_ids: Tensor, bins: Tensor, padded_bins: Tensor, top_k: int
-) -> tuple[Tensor, Tensor]:
-    bins = _check_routing(indices, bins, top_k)
-    check_tensor("bin_ids", bin_ids, shape=indices.shape, dtypes=INTEGER_DTYPES, device=indices.device)
-    return bins, _ends("padded_bins", padded_bins, bins.shape[0], indices.device)
+) -> tuple[Tensor, Tensor, Tensor]:
+    indices, bins = _check_routing(indices, bins, top_k)
+    checked_integers("bin_ids", bin_ids, shape=indices.shape, device=indices.device)
+    return indices, bins, _ends("padded_bins", padded_bins, bins.shape[0], indices.device)
 
 
 def _check_tokens(x: Tensor, weights: Tensor | None, slots: Tensor) -> None:
@@ -123,7 +123,7 @@ def _by_token(weights: Tensor | None, slots: Tensor) -> Tensor | None:
 def _ends(name: str, ends: Tensor, experts: int | str, device: torch.device) -> Tensor:
     if isinstance(ends, Tensor) and ends.dim() == 0:  # what inclusive_cumsum gives for one expert
         ends = ends.unsqueeze(0)
-    check_tensor(name, ends, shape=(experts,), dtypes=INTEGER_DTYPES, device=device)
+    ends = checked_integers(name, ends, shape=(experts,), device=device)
     if not ends.shape[0]:
         raise ValueError(f"{name}: expected at least one expert, got none")
     return ends

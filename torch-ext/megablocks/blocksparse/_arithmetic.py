@@ -38,10 +38,14 @@ def matmul(
 
 def build_sparsity_layout_matmul(sparsity_layout_x: Tensor, sparsity_layout_y: Tensor) -> Tensor:
     """bool [B, R, C]: the blocks of a product that some term reaches."""
-    _product_shape(sparsity_layout_x, sparsity_layout_y, None)
-    in_x = index_layout(sparsity_layout_x, None, "sparsity_layout_x")[0] >= 0
-    in_y = index_layout(sparsity_layout_y, None, "sparsity_layout_y")[0] >= 0
+    in_x, in_y = _present_in_factors(sparsity_layout_x, sparsity_layout_y)
     return in_x.float() @ in_y.float() > 0
+
+
+def build_sparsity_layout_matmul_fast(sparsity_layout_x: Tensor, sparsity_layout_y: Tensor) -> Tensor:
+    """bool [B, R, C]: where a block row of x and a block column of y both hold a block. No term lies outside it."""
+    in_x, in_y = _present_in_factors(sparsity_layout_x, sparsity_layout_y)
+    return in_x.any(2, keepdim=True) & in_y.any(1, keepdim=True)
 
 
 def softmax(
@@ -66,6 +70,18 @@ def softmax(
     if autocast_dtype(x.device) is not None and x.dtype != torch.float64:
         x = x.float()
     return block_softmax(x, *planned(layout_cache, _plan_softmax, [sparsity_layout], x.shape[0]))
+
+
+def softmax_fused(x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, layout_cache: Cache = None) -> Tensor:
+    """`softmax`, under its other name in `blksprs`."""
+    return softmax(x, sparsity_layout, sparsity_block_size, layout_cache=layout_cache)
+
+
+def _present_in_factors(layout_x: Tensor, layout_y: Tensor) -> tuple[Tensor, Tensor]:
+    _product_shape(layout_x, layout_y, None)
+    ids_x, _ = index_layout(layout_x, None, "sparsity_layout_x")
+    ids_y, _ = index_layout(layout_y, None, "sparsity_layout_y")
+    return ids_x >= 0, ids_y >= 0
 
 
 def _product_shape(layout_x: Tensor, layout_y: Tensor, device: torch.device | None) -> tuple[int, int, int]:

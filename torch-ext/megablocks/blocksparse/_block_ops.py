@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from .._custom_op import custom_op
+from .._flops import register_flops
 from .._ops import add_op_namespace_prefix
+from .._transforms import has_fakes
 from ..backend import dispatch
 from ..backend._permute_ops import scatter_rows
 from ..backend.reference.block_copy import places_of_copies
@@ -90,6 +92,16 @@ def _(x: Tensor, y: Tensor, *indices: Tensor) -> Tensor:
     return x.new_empty(indices[-1].shape[0], *x.shape[1:])
 
 
+def _matmul_flops(x: Tensor, y: Tensor, *indices: Tensor) -> int:
+    """Counts the pairs of blocks that meet, for which the host waits. Without data, it counts all that could."""
+    x_ids, _, y_ids, _, _, cells = indices
+    if x.is_meta or has_fakes(x):
+        pairs = cells.shape[0] * x_ids.shape[2]
+    else:
+        pairs = int(((x_ids >= 0).cpu().double() @ (y_ids >= 0).cpu().double()).flatten()[cells.cpu()].sum())
+    return 2 * pairs * x.shape[1] ** 3
+
+
 def _save_matmul(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
@@ -148,3 +160,4 @@ take_blocks.register_autograd(_take_backward, setup_context=_save_take)
 repeat_matrices.register_autograd(_repeat_backward, setup_context=_save_repeat)
 block_matmul.register_autograd(_matmul_backward, setup_context=_save_matmul)
 block_softmax.register_autograd(_softmax_backward, setup_context=_save_softmax)
+register_flops(block_matmul, _matmul_flops)

@@ -12,12 +12,13 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 
-from .._checks import COMPUTE_DTYPES, INTEGER_DTYPES, check_int, check_tensor
+from .._checks import COMPUTE_DTYPES, INTEGER_DTYPES, WIDE_UNSIGNED, check_int, check_tensor, readable
 from .._custom_op import custom_op
 from .._ops import add_op_namespace_prefix
 from ..backend._placement import MAX_ROWS
 
 MOVABLE_DTYPES = (*COMPUTE_DTYPES, *INTEGER_DTYPES, torch.bool)
+_LAYOUT_DTYPES = (*MOVABLE_DTYPES, *WIDE_UNSIGNED)
 MAX_SIDE = 2**14
 
 Cache = Optional[dict]
@@ -48,6 +49,7 @@ def start_check(name: str, layout: Tensor, present: Tensor, counts: Tensor, bloc
     Returns the function that waits for the verdict, and raises or gives that number. It does not wait for what is
     queued between the two calls, so the device has work while the host goes on.
     """
+    layout = readable(layout)
     summary = counts[-1:] if present is layout else torch.cat([counts[-1:], (layout != present).any().view(1)])
     summary = summary.to("cpu", non_blocking=layout.is_cuda)
     arrival = torch.cuda.current_stream(layout.device).record_event() if layout.is_cuda else None
@@ -122,7 +124,7 @@ def check_compressed(name: str, x: Tensor, side: int, dtypes: Sequence[torch.dty
 def check_layout(
     name: str, layout: Tensor, device: torch.device | None, shape: Sequence[int | str] = ("B", "R", "C")
 ) -> None:
-    check_tensor(name, layout, shape=shape, dtypes=MOVABLE_DTYPES, device=device)
+    check_tensor(name, layout, shape=shape, dtypes=_LAYOUT_DTYPES, device=device)
     check_cells(name, layout.numel())
 
 

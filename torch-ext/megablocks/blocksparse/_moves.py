@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from .._checks import check_int
+from .._checks import check_int, readable
 from ..backend._permute_ops import gather_rows
 from ..backend._placement import MAX_ROWS
 from ._block_ops import repeat_matrices, take_blocks
@@ -98,18 +98,26 @@ def repeat_interleave(
     sparsity_layout: Tensor,
     repeats: int,
     sparsity_block_size: int,
-    triton_block_size: int | None = None,
+    triton_block_size: int | Tensor | None = None,
     *,
     sparsity_layout_output: Tensor | None = None,
     layout_cache: Cache = None,
 ) -> tuple[Tensor, Tensor]:
-    """`dense.repeat_interleave(repeats, dim=0)`. Blocks outside `sparsity_layout_output` are left out."""
+    """`dense.repeat_interleave(repeats, dim=0)`. Blocks outside `sparsity_layout_output` are left out.
+
+    The fifth argument is `triton_block_size` in `blksprs` 1.6 and `sparsity_layout_output` later. It may be either.
+    """
+    if isinstance(triton_block_size, Tensor):
+        if sparsity_layout_output is not None:
+            raise TypeError("sparsity_layout_output: expected it once, got it as the fifth argument and by keyword")
+        sparsity_layout_output, triton_block_size = triton_block_size, None
     _check(x, sparsity_layout, "sparsity_layout", sparsity_block_size, triton_block_size)
     check_int("repeats", repeats, 0, MAX_ROWS)
     batches, rows, columns = sparsity_layout.shape
     if sparsity_layout_output is None and layout_cache is None:  # a plan for one use could cost as much as the copy
         check_cells("repeats", max(sparsity_layout.numel(), x.shape[0]) * repeats)
-        return repeat_matrices(x, sparsity_layout, repeats)[0], sparsity_layout.detach().repeat_interleave(repeats, 0)
+        out = repeat_matrices(x, sparsity_layout, repeats)[0]
+        return out, readable(sparsity_layout.detach()).repeat_interleave(repeats, 0).to(sparsity_layout.dtype)
     # A matrix's copies lie in the same order as one matrix that repeats its rows.
     counts, shape = (1, repeats, 1), (batches * repeats, rows, columns)
     return _repeat(x, sparsity_layout, sparsity_layout_output, layout_cache, counts, shape, "sparsity_layout")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._checks import check_tensor
 from ..backend.activation import Activation, Function, Gate
 
 
@@ -38,6 +40,9 @@ _BY_NAME = {
     "relu": Function.RELU.value,
     "relu2": Function.RELU2.value,
 }
+# As they were on import, so that one which is patched later is not taken for the original.
+_SILU, _RELU, _TORCH_RELU, _GELU, _CLAMPED_CALL = F.silu, F.relu, torch.relu, F.gelu, ClampedSwiGLU.__call__
+_MODULE_FORWARDS = (nn.SiLU.forward, nn.ReLU.forward, nn.GELU.forward)
 _GELU_NAMES = {"none": "gelu", "tanh": "gelu_tanh"}
 _GATES = {"concatenated": Gate.CONCATENATED.value, "interleaved": Gate.INTERLEAVED.value, None: Gate.NONE.value}
 _IDENTITY, _CLAMPED = Function.IDENTITY.value, Function.CLAMPED_SWIGLU.value  # an enum is slow to read
@@ -55,13 +60,15 @@ def describe(activation: object, gate: str | None, separate_gate: bool) -> Activ
         return _PLAIN[function][layout]
     if gate is None and not separate_gate:
         raise ValueError("gate: ClampedSwiGLU expects 'concatenated', 'interleaved' or a w_gate, got None")
+    if function == _IDENTITY:
+        return _PLAIN[function][layout]
     return Activation(function, layout, activation.alpha, activation.limit)
 
 
 def fused_function(activation: object) -> int | None:
     """The kernels' number for `activation`, or None for a callable that has to run between the GEMMs."""
     if isinstance(activation, ClampedSwiGLU):
-        return _CLAMPED
+        return _CLAMPED if type(activation).__call__ is _CLAMPED_CALL else None
     name = _name_of(activation) if callable(activation) else activation
     if name is None and callable(activation):
         return None
@@ -70,29 +77,45 @@ def fused_function(activation: object) -> int | None:
     return _BY_NAME[name]
 
 
+def call_unfused(activation: Any, gate: Tensor, up: Tensor | None, features: int) -> Tensor:
+    """The activated rows [R, features], by a callable that the kernels do not know. Without a gate, `up` is None."""
+    gate = gate.contiguous()  # a copy of a gate: the function may work in place
+    if isinstance(activation, ClampedSwiGLU) and up is not None:  # it takes both halves
+        activated, up = activation(gate, up.contiguous()), None
+    else:
+        activated = activation(gate)
+    check_tensor("activation's result", activated, shape=(gate.shape[0], features), device=gate.device)
+    return (activated if up is None else activated * up).to(gate.dtype).contiguous()
+
+
+def runs_class_forward(module: nn.Module) -> bool:
+    """Whether calling `module` runs the `forward` of its class and nothing else."""
+    return type(module).__call__ is nn.Module.__call__ and "forward" not in module.__dict__ and not has_hooks(module)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` does more than its `forward`, so that a fused stand-in would lose something."""
     hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    return any(len(kind) for kind in hooks)
+    return any(map(len, hooks))
 
 
 def _name_of(activation: object) -> str | None:
     approximate = "none"
     if isinstance(activation, nn.Module):
-        # A subclass or a hook may change the result, so those run as they are.
-        if has_hooks(activation):
+        # A subclass, a patch or a hook may change the result, so those run as they are.
+        if type(activation).forward not in _MODULE_FORWARDS or not runs_class_forward(activation):
             return None
         approximate = getattr(activation, "approximate", approximate)
         activation = type(activation)
-    elif isinstance(activation, functools.partial):
+    elif type(activation) is functools.partial:
         if activation.args or any(key not in ("approximate", "inplace") for key in activation.keywords):
             return None
         approximate = activation.keywords.get("approximate", approximate)
         activation = activation.func
-    if activation is F.silu or activation is nn.SiLU:
+    if activation is _SILU or activation is nn.SiLU:
         return "silu"
-    if activation is F.relu or activation is torch.relu or activation is nn.ReLU:
+    if activation is _RELU or activation is _TORCH_RELU or activation is nn.ReLU:
         return "relu"
-    if activation is F.gelu or activation is nn.GELU:
+    if activation is _GELU or activation is nn.GELU:
         return _GELU_NAMES.get(approximate)
     return None

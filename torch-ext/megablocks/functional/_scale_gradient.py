@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._transforms import refuse_transforms
+
 
 class ScaleGradient(torch.autograd.Function):
     @staticmethod
@@ -21,4 +23,7 @@ class ScaleGradient(torch.autograd.Function):
 
 def scale_gradient(x: Tensor, scale: float | None) -> Tensor:
     """`x` itself, whose gradient is multiplied by `scale` on its way back. None stands for 1."""
-    return x if scale is None or scale == 1 else ScaleGradient.apply(x, scale)
+    if scale is None or scale == 1:
+        return x
+    refuse_transforms("scale_gradient", x)
+    return ScaleGradient.apply(x, scale)

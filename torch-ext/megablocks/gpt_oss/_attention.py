@@ -7,8 +7,9 @@ A byte offset counts from a tensor's first element, in its contiguous order.
 from __future__ import annotations
 
 import sys
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, sym_max, sym_min
 
 from ..backend.yarn import Yarn
 from ._arguments import (
@@ -21,7 +22,7 @@ from ._arguments import (
     check_span,
     first_element,
 )
-from ._dense import check_linear
+from ._dense import check_linear, linear_flops
 from ._operator import backend, writes
 from ._views import apart, cache_view, heads_view, unshared
 
@@ -62,7 +63,7 @@ def f32_rope(
     return activations
 
 
-@writes("output", "kv_cache")
+@writes("output", "kv_cache", flops=linear_flops)
 def f32_bf16w_matmul_qkv(
     input: Tensor,
     weight_bf16: Tensor,
@@ -110,7 +111,15 @@ def f32_bf16w_matmul_qkv(
     return output
 
 
-@writes("output")
+def _attention_flops(*arguments: Any) -> int:
+    """Two products for each position that a query sees."""
+    window, _, queries, before, heads, _, head_dim = arguments[-7:]
+    early = sym_min(sym_max(window - before, 0), queries)  # these queries see every position up to their own
+    pairs = early * before + early * (early + 1) // 2 + (queries - early) * window
+    return 4 * pairs * heads * head_dim
+
+
+@writes("output", flops=_attention_flops)
 def f32_sdpa(
     q: Tensor,
     q_offset_bytes: int,

@@ -10,6 +10,10 @@ from ._operator import backend, writes
 from ._views import apart
 
 
+def linear_flops(input: Tensor, weight: Tensor, *rest: object) -> int:
+    return 2 * input.shape[0] * weight.numel()
+
+
 @writes("output")
 def bf16_f32_embeddings(token_ids: Tensor, weight_bf16: Tensor, output: Tensor, threadgroup_size: int) -> Tensor:
     """`output[t] = weight_bf16[token_ids[t]]`, for int32 or int64 ids [T] and a table [V, H].
@@ -40,7 +44,7 @@ def f32_bf16w_rmsnorm(input: Tensor, weight_bf16: Tensor, output: Tensor, epsilo
     return output
 
 
-@writes("output")
+@writes("output", flops=linear_flops)
 def f32_bf16w_matmul(
     input: Tensor,
     weight_bf16: Tensor,
@@ -57,7 +61,7 @@ def f32_bf16w_matmul(
     return _linear(input, weight_bf16, bias_bf16, output, accumulate=False)
 
 
-@writes("output")
+@writes("output", flops=linear_flops)
 def f32_bf16w_matmul_add(
     input: Tensor,
     weight_bf16: Tensor,
@@ -74,21 +78,21 @@ def f32_bf16w_matmul_add(
     return _linear(input, weight_bf16, bias_bf16, output, accumulate=True)
 
 
-@writes("output")
+@writes("output", flops=linear_flops)
 def f32_bf16w_dense_matmul_qkv(input: Tensor, weight_bf16: Tensor, bias_bf16: Tensor, output: Tensor) -> Tensor:
     """`output = input @ weight_bf16 + bias_bf16`: the QKV rows, not yet rotated."""
     check_linear(input, weight_bf16, bias_bf16, output)
     return _linear(input, weight_bf16, bias_bf16, output, accumulate=False)
 
 
-@writes("output")
+@writes("output", flops=linear_flops)
 def f32_bf16w_dense_matmul_attn_output(input: Tensor, weight_bf16: Tensor, bias_bf16: Tensor, output: Tensor) -> Tensor:
     """`output += input @ weight_bf16 + bias_bf16`: attention's output projection, added to the residual."""
     check_linear(input, weight_bf16, bias_bf16, output)
     return _linear(input, weight_bf16, bias_bf16, output, accumulate=True)
 
 
-@writes("output")
+@writes("output", flops=linear_flops)
 def f32_bf16w_dense_matmul_mlp_gate(input: Tensor, weight_bf16: Tensor, bias_bf16: Tensor, output: Tensor) -> Tensor:
     """`output = input @ weight_bf16 + bias_bf16`: the router's logits."""
     check_linear(input, weight_bf16, bias_bf16, output)

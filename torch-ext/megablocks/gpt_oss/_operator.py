@@ -14,7 +14,10 @@ import torch
 from torch import Tensor
 
 from .._aliasing import repeats_elements
+from .._custom_op import refuse_vmap
+from .._flops import register_flops
 from .._ops import add_op_namespace_prefix, ops
+from .._transforms import blame_subclass, refuse_tangents
 from ..backend import dispatch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,10 +28,11 @@ def backend(tensor: Tensor) -> Any:
     return dispatch.implementation("gpt_oss", tensor.device)
 
 
-def writes(*outputs: str) -> Callable[[Function], Function]:
+def writes(*outputs: str, flops: Callable[..., int] | None = None) -> Callable[[Function], Function]:
     """For a function that writes into these arguments, and returns the first of them or None.
 
-    Its body sees tensors on one device, which is the current one, and contiguous outputs.
+    Its body sees tensors on one device, which is the current one, and contiguous outputs. `flops` gets the same
+    arguments.
     """
 
     def register(function: Function) -> Function:
@@ -42,10 +46,19 @@ def writes(*outputs: str) -> Callable[[Function], Function]:
         torch.library.impl(qualified, "default", lambda *arguments: _run(function, tensors, written, arguments))
         torch.library.register_fake(qualified, lambda *arguments: _check_placement(tensors, written, arguments))
         operator, returned, position = getattr(ops, name).default, result == "Tensor", written[outputs[0]]
+        refuse_vmap(name)
+        if flops is not None:
+            register_flops(operator, flops)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Tensor | None:
-            operator(*args, **kwargs)
+            values = (*args, *kwargs.values()) if kwargs else args
+            refuse_tangents(name, values)
+            try:
+                operator(*args, **kwargs)
+            except (RuntimeError, TypeError) as error:
+                blame_subclass(name, error, values)
+                raise
             if not returned:
                 return None
             return args[position] if position < len(args) else kwargs[outputs[0]]

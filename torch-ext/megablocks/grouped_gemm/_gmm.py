@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from .._autocast import autocast, autocast_dtype
-from .._checks import COMPUTE_DTYPES, INTEGER_DTYPES, check_tensor
+from .._checks import COMPUTE_DTYPES, check_tensor, checked_integers, readable
 from .._custom_op import custom_op
+from .._flops import register_flops
 from .._ops import add_op_namespace_prefix
 from ..backend import dispatch
 from ..functional._moe_experts import MAX_EXPERTS, MAX_SLOTS
@@ -27,7 +28,7 @@ def _check(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bo
     if trans_a and trans_b:
         raise ValueError("trans_a, trans_b: expected at most one of them, got both")
     check_tensor("a", a, shape=("M", "I"), dtypes=COMPUTE_DTYPES)
-    check_tensor("batch_sizes", batch_sizes, shape=("G",), dtypes=INTEGER_DTYPES)
+    checked_integers("batch_sizes", batch_sizes, shape=("G",))
     (rows, inner), groups = a.shape, batch_sizes.shape[0]
     if not 0 < groups <= MAX_EXPERTS:
         raise ValueError(f"batch_sizes: expected 1 to {MAX_EXPERTS} groups, got {groups}")
@@ -61,7 +62,7 @@ def _offsets(batch_sizes: Tensor, a: Tensor, out: Tensor | None) -> Tensor:
     rows, device = a.shape[0], a.device
     backend = dispatch.implementation("group_offsets", device)
     if not (batch_sizes.is_cpu or a.is_cpu):
-        return backend.group_offsets(batch_sizes.to(device), rows, out)
+        return backend.group_offsets(readable(batch_sizes).to(device), rows, out)
     sizes = batch_sizes.tolist()
     offsets = [0, *itertools.accumulate(sizes)]
     if min(sizes) < 0:
@@ -127,3 +128,13 @@ def _check_into(a: Tensor, b: Tensor, c: Tensor, batch_sizes: Tensor, trans_a: b
     _check(a, b, batch_sizes, trans_a, trans_b)
     shape = _product_shape(a, b, batch_sizes, trans_a, trans_b)
     check_tensor("c", c, shape=shape, dtypes=COMPUTE_DTYPES, device=a.device)
+
+
+def _flops(a: Tensor, b: Tensor, *rest: Any) -> int:
+    """Spare rows count too, so that the sizes need not be read."""
+    trans_a, trans_b = rest[-2:]
+    return 2 * a.numel() * b.shape[1 if trans_a or trans_b else 2]
+
+
+register_flops(grouped_product, _flops)
+register_flops(grouped_product_into, _flops)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._autocast import autocast_dtype
 from .._checks import COMPUTE_DTYPES, check_tensor
+from .._transforms import refuse_tangents
 from ._gmm import checked_operands, grouped_product, grouped_product_into
 
 __all__ = ["gmm"]
@@ -20,6 +21,7 @@ def gmm(
     `b`. An empty group gives zeros.
     """
     a, b = checked_operands(a, b, batch_sizes, trans_a, trans_b)
+    refuse_tangents("gmm", a, b, c)
     if c is None:
         return grouped_product(a.detach(), b.detach(), batch_sizes, bool(trans_a), bool(trans_b))
     check_tensor("c", c, dtypes=(a.dtype,) if autocast_dtype(a.device) is None else COMPUTE_DTYPES)

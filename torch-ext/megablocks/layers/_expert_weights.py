@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .._checks import INTEGER_DTYPES, check_tensor
+from .._checks import check_tensor, checked_integers
+from .._transforms import current_trace
 from ..functional._moe_experts import experts_with_offsets
 from ..functional._scale_gradient import scale_gradient
 from . import arguments, common, mpu
@@ -60,6 +61,8 @@ class ExpertWeights(nn.Module):
             self.register_parameter(name, nn.Parameter(self._draw(name, args).contiguous()))
         self._shapes = {name: tuple(weight.shape) for name, weight in self.named_parameters()}
         self._mark()
+        if isinstance(args.activation_fn, nn.Module):
+            self.activation_fn = args.activation_fn
 
     def scale_grad(self, w: Tensor) -> Tensor:
         return scale_gradient(w, self.gradient_scale)
@@ -95,6 +98,10 @@ class ExpertWeights(nn.Module):
             weights[name] = self._unpack(name, self.scale_grad(weight))
         return weights
 
+    def _activation(self) -> Any:
+        """The submodule if there is one, since a client may have replaced it."""
+        return self._modules.get("activation_fn", self.args.activation_fn)
+
     def _init_method(self, name: str) -> InitFn:
         return self.args.output_layer_init_method if name == "w2" else self.args.init_method
 
@@ -118,8 +125,13 @@ class ExpertWeights(nn.Module):
         self._mark()
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # MegaBlocks' checkpoints and our first release's have nothing of the activation. It then keeps what it has.
+        if (activation := self._modules.get("activation_fn")) is not None:
+            own = activation.state_dict(prefix=f"{prefix}activation_fn.", keep_vars=True)
+            if own.keys().isdisjoint(state_dict):
+                state_dict.update(own)  # torch's copy, from which it loads the submodules next
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._mark()
 
 
@@ -148,10 +160,11 @@ def run_grouped(
     """`run_fused` for rows [R, H] that are sorted by expert, `counts[e]` for each. Rows past the last give zero."""
     check_tensor("w1", w1, shape=("E", "F", "H"))
     check_tensor("x", x, shape=("R", w1.shape[2]))
-    check_tensor("tokens_per_expert", counts, shape=(len(w1),), dtypes=INTEGER_DTYPES)
+    counts = checked_integers("tokens_per_expert", counts, shape=(len(w1),))
     rows = x.shape[0]
-    if counts.is_cpu and not torch.compiler.is_compiling() and (counts.min() < 0 or counts.sum().item() > rows):
+    can_read = counts.is_cpu and not torch.compiler.is_compiling() and current_trace() is None
+    if can_read and (counts.min() < 0 or sum(counts.tolist()) > rows):
         raise ValueError(f"tokens_per_expert: expected counts that sum to at most {rows}, got {counts.tolist()}")
-    ends = counts.cumsum(0).to(x.device, non_blocking=counts.is_cpu)
+    ends = counts.long().clamp(max=rows).cumsum(0).to(x.device, non_blocking=counts.is_cpu)
     ids = torch.bucketize(torch.arange(rows, device=x.device), ends, right=True)
     return run_fused(x, ids[:, None], x.new_ones(rows, 1), activation_fn, w1, w2, v1)[0]

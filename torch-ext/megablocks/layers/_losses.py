@@ -8,8 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from .._transforms import current_trace, has_fakes, refuse_transforms
 from ..backend.reference._precision import wide_dtype, widen
+
+_UNREAD_LIMIT = 32  # calls of one layer. A step that shares a layer between depths makes fewer
 
 
 class _Link:
@@ -22,26 +26,60 @@ class Record:
 
     torch.compile specialises on the length of a list that it appends to, so a block that is compiled on its own
     would compile again for each layer. Compiled code adds to a chain instead, which joins the list when that is read.
+
+    Any other tracer gets a list of its own, so that a traced loss finds its entries and a real one never does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, advice: str) -> None:
         self._entries: list[Any] = []
         self._chain = _Link()
         self._has_chained = False
+        self._trace: object = None
+        self._traced: list[Any] = []
+        self._unread: dict[int, int] = {}  # by each layer's id, its entries since the list was last read or empty
+        self._advice: str | None = advice  # until it has been given
 
-    def add(self, entry: Any) -> None:
-        if torch.compiler.is_compiling():
+    def add(self, entry: Any, layer: object = None) -> None:
+        if is_dynamo_compiling():
             self._chain = _Link(self._chain, entry)
         elif torch._C._current_graph_task_id() == -1:  # else this is activation checkpointing's repeat in backward
-            self.entries().append(entry)
+            entries = self._current()
+            if layer is not None and entries is self._entries:
+                self._count_unread(layer)
+            entries.append(entry)
 
     def entries(self) -> list[Any]:
+        if is_dynamo_compiling():
+            return self._joined()
+        self._unread.clear()
+        return self._current()
+
+    def _current(self) -> list[Any]:
+        trace = current_trace()
+        if trace is not self._trace:
+            self._trace, self._traced = trace, []
+        return self._joined() if trace is None else self._traced
+
+    def _joined(self) -> list[Any]:
         chained = []
         while self._chain.previous is not None:
-            chained.append(self._chain.entry)
+            if is_dynamo_compiling() or not has_fakes(self._chain.entry):  # a strict export leaves its own behind
+                chained.append(self._chain.entry)
             self._chain, self._has_chained = self._chain.previous, True
         self._entries.extend(reversed(chained))
         return self._entries
+
+    def _count_unread(self, layer: object) -> None:
+        if not self._entries:
+            self._unread.clear()
+        count = self._unread[id(layer)] = self._unread.get(id(layer), 0) + 1
+        if count >= _UNREAD_LIMIT and self._advice:
+            advice, self._advice = self._advice, None
+            warnings.warn(
+                f"a layer has recorded {count} forward passes for an auxiliary loss that nothing has read, "
+                f"and each keeps its tensors alive. {advice}",
+                stacklevel=3,
+            )
 
     def ignore_repeats_under(self, loss: Tensor) -> None:
         """Compiled code cannot tell that checkpointing is repeating it. This drops what it adds in backward."""
@@ -54,8 +92,12 @@ class Record:
             loss.register_hook(at_start)
 
 
-BALANCING = Record()  # (tokens_per_expert [E], scores [T, E])
-ROUTER_LOGITS = Record()  # [T, E]
+BALANCING = Record(  # (tokens_per_expert [E], scores [T, E])
+    "Call batched_load_balancing_loss() and clear_load_balancing_loss() in each step, or set moe_loss_weight=0."
+)
+ROUTER_LOGITS = Record(  # [T, E]
+    "Call batched_router_zloss() and clear_router_zloss() in each step, or set moe_zloss_weight=0."
+)
 
 
 class _WeighScores(torch.autograd.Function):
@@ -80,6 +122,7 @@ def imbalance(counts: Sequence[Tensor], scores: Sequence[Tensor], top_k: int, we
     """`weight * E / (T * K)` times the sum over layers and experts of count * mean score, in float32 or wider."""
     tokens, experts = scores[0].shape
     factors = _stack(counts).to(wide_dtype(scores[0].dtype)) * (weight * experts / (max(tokens, 1) ** 2 * top_k))
+    refuse_transforms("the load-balancing loss", scores)
     return _WeighScores.apply(factors, *scores)
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._checks import check_tensor
+from .._transforms import refuse_transforms
 
 __all__ = ["all_to_all"]
 
@@ -31,6 +32,7 @@ def all_to_all(
             raise ValueError(f"{name}: expected a row count for each of {ranks} ranks, got {sizes}")
     check_tensor("x", x)
     check_tensor("x", x, shape=(sum(send), *x.shape[1:]))
+    refuse_transforms("all_to_all", x)
     return _AllToAll.apply(x, receive, send, group, async_op)
 
 

@@ -123,6 +123,9 @@ class ParallelDroplessMLP(moe.ParallelMLP):
     def _capacity(self, tokens: int) -> int:
         return 0
 
+    def _has_capacity(self) -> bool:
+        return False
+
 
 def promote_scalar(x: Tensor) -> Tensor:
     return x.view(1) if x.dim() == 0 else x

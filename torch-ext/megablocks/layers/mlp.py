@@ -46,7 +46,7 @@ class MLP(ExpertWeights):
         """`x` is [E, C, H]: the same number of rows for each expert."""
         weights = self._weights()
         check_tensor("x", x, shape=(self._experts, "C", weights["w2"].shape[2]))
-        return self.args.activation_fn(x @ weights["w1"].mT) @ weights["w2"]
+        return self._activation()(x @ weights["w1"].mT) @ weights["w2"]
 
     def _pack(self, name: str, matrices: Tensor) -> Tensor:
         return matrices.mT if name == "w1" else matrices
@@ -67,7 +67,7 @@ class SparseMLP(ExpertWeights):
         if padding and topo.shape[1] != self._experts * self._features:  # rows of zeros in w2 add nothing
             weights = {name: F.pad(weight, (0, 0, 0, padding)) for name, weight in weights.items()}
         weights = {name: weight.flatten(0, 1) for name, weight in weights.items()}
-        return _run_sparse(x, topo, self.args.activation_fn, self.args.memory_optimized_mlp, **weights)
+        return _run_sparse(x, topo, self._activation(), self.args.memory_optimized_mlp, **weights)
 
 
 class GroupedMLP(SparseMLP):
@@ -75,7 +75,7 @@ class GroupedMLP(SparseMLP):
 
     def forward(self, x: Tensor, tokens_per_expert: Tensor) -> Tensor:  # type: ignore[override]
         """`x` is [R, H], sorted by expert."""
-        return run_grouped(x, tokens_per_expert, self.args.activation_fn, **self._weights())
+        return run_grouped(x, tokens_per_expert, self._activation(), **self._weights())
 
 
 class SharedMLP(nn.Module):

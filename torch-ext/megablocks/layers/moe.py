@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from .._autocast import autocast
-from .._checks import INTEGER_DTYPES, check_tensor
-from ..functional._activations import has_hooks
+from .._checks import check_tensor, checked_integers
+from ..functional._activations import runs_class_forward
 from ..functional._capacity import count_slots, drop_overflow
 from ..functional._expert_parallel import expert_parallel
 from . import _losses, arguments, common, mlp, mpu, router, sharedexpert_registry
@@ -93,7 +93,7 @@ class ParallelMLP(nn.Module):
     ) -> Tensor | tuple[Tensor, Tensor]:
         out, tokens_per_expert = self.forward_fn(x, expert_weights, top_experts)
         if self.training and self.args.moe_loss_weight > 0:
-            _losses.BALANCING.add((tokens_per_expert, scores))
+            _losses.BALANCING.add((tokens_per_expert, scores), self)
         if x.dim() != 2:
             out = out.view(x.shape)
         if self.bias is None:
@@ -131,7 +131,7 @@ class ParallelMLP(nn.Module):
     def expert_capacity(self, tokens: int) -> int:
         """How many slots an expert takes from a batch of `tokens`. With 0 it takes all."""
         ranks = mpu.get_expert_parallel_world_size(self.args)
-        return int((self.args.moe_capacity_factor or 0) * (self.top_k * tokens * ranks / self.num_experts))
+        return torch.sym_int((self.args.moe_capacity_factor or 0) * (self.top_k * tokens * ranks / self.num_experts))
 
     def load_balancing_loss(self, tokens_per_expert: Tensor, expert_scores: Tensor) -> Tensor:
         """This layer's loss, without `moe_loss_weight`."""
@@ -161,6 +161,9 @@ class ParallelMLP(nn.Module):
     def _capacity(self, tokens: int) -> int:
         return self.expert_capacity(tokens)
 
+    def _has_capacity(self) -> bool:
+        return bool(self.args.moe_capacity_factor)
+
     def _matrices(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As [T, H], [T, K] and [T, K]. A client's router may give the last two in any shape."""
         x = router._token_matrix(x, self.args)
@@ -169,7 +172,7 @@ class ParallelMLP(nn.Module):
             check_tensor(name, tensor, device=x.device)
             if tensor.numel() != shape[0] * shape[1]:
                 raise ValueError(f"{name}: expected shape {list(shape)}, got {list(tensor.shape)}")
-        check_tensor("top_experts", ids, dtypes=INTEGER_DTYPES)
+        ids = checked_integers("top_experts", ids)
         if ids.shape != shape or weights.shape != shape:
             ids, weights = ids.reshape(shape), weights.reshape(shape)
         return x, ids, weights
@@ -181,16 +184,16 @@ class ParallelMLP(nn.Module):
             routing = (sizes, indices, bin_ids, weights.flatten(), bins)
             return self.permute_and_compute(x, *routing, capacity, ids.shape[1]), sizes
         counts = None
-        if capacity > 0:
+        # Comparing a traced capacity would bind the number of tokens.
+        if (torch.compiler.is_compiling() and self._has_capacity()) or capacity > 0:
             ids, counts = drop_overflow(ids, weights, self._local_experts, capacity)
-        out, offsets = run_fused(x, ids, weights, self.mlp.args.activation_fn, **self.mlp._weights())
+        out, offsets = run_fused(x, ids, weights, self.mlp._activation(), **self.mlp._weights())
         return out, offsets.diff() if counts is None and offsets is not None else counts
 
 
 def _sort_slots(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Skipped ids sort last, past the last bin."""
-    check_tensor("top_experts", ids, dtypes=INTEGER_DTYPES)
-    ids = ids.flatten().long()
+    ids = checked_integers("top_experts", ids).flatten().long()
     ids = torch.where((ids >= 0) & (ids < experts), ids, experts).int()
     bin_ids, indices = ops.sort(ids, int(experts).bit_length())
     counts = ops.histogram(ids, experts)
@@ -199,13 +202,13 @@ def _sort_slots(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tens
 
 def _can_fuse(module: nn.Module) -> bool:
     """Whether calling `module` would run one of our own forward passes and nothing else."""
-    if not isinstance(module, ExpertWeights) or "forward" in module.__dict__:
-        return False
-    return type(module).forward in _OUR_FORWARDS and not has_hooks(module)
+    return isinstance(module, ExpertWeights) and type(module).forward in _OUR_FORWARDS and runs_class_forward(module)
 
 
 def _is_overridden(module: nn.Module, method: str) -> bool:
-    return method in module.__dict__ or not getattr(type(module), method).__module__.startswith(_OUR_MODULES)
+    function = getattr(type(module), method)
+    borrows_our_name = hasattr(function, "__wrapped__")
+    return method in module.__dict__ or borrows_our_name or not function.__module__.startswith(_OUR_MODULES)
 
 
 def save_load_balancing_loss(loss: Any) -> None:

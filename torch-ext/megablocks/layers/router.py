@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._autocast import autocast_dtype
 from .._checks import COMPUTE_DTYPES, check_tensor
-from ..functional._activations import has_hooks
+from ..functional._activations import runs_class_forward
 from ..functional._route import route_with_scores
 from . import _losses, arguments, common
 from .arguments import Arguments
@@ -47,7 +47,7 @@ class LearnedRouter(nn.Module):
             x = x * self.jitter(x)
         logits = self.layer(x)
         if args.moe_zloss_weight != 0:
-            _losses.ROUTER_LOGITS.add(logits)
+            _losses.ROUTER_LOGITS.add(logits, self)
         # CUDA's autocast gives a softmax in float32.
         widened = logits.is_cuda and logits.dtype == autocast_dtype(logits.device)
         weights, ids, scores = route_with_scores(
@@ -81,7 +81,7 @@ def clear_router_zloss() -> None:
 
 def _check_input_of(layer: nn.Module, x: Tensor) -> None:
     """Only a plain `nn.Linear` says what it takes. A hook or a wrapper may move and cast its input."""
-    if type(layer) is nn.Linear and "forward" not in layer.__dict__ and not has_hooks(layer):
+    if type(layer) is nn.Linear and runs_class_forward(layer):
         weight = layer.weight
         dtypes = (weight.dtype,) if autocast_dtype(x.device) is None else COMPUTE_DTYPES
         check_tensor("x", x, dtypes=dtypes, device=weight.device)

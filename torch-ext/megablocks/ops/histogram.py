@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._checks import INTEGER_DTYPES, check_int, check_tensor
+from .._checks import check_int, checked_integers
 from .._custom_op import custom_op
 from .._ops import add_op_namespace_prefix
 from ..backend import dispatch
@@ -16,7 +16,7 @@ __all__ = ["histogram"]
 
 def histogram(x: Tensor, max_val: int) -> Tensor:
     """int32 [max_val] from `x` [n], or [B, max_val] from [B, n]. Values outside [0, max_val) are ignored."""
-    check_tensor("x", x, dtypes=INTEGER_DTYPES)
+    x = checked_integers("x", x)
     if x.dim() not in (1, 2):
         raise ValueError(f"x: expected shape [n] or [B, n], got {list(x.shape)}")
     for size in x.shape:

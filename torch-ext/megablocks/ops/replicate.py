@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._checks import COMPUTE_DTYPES, INTEGER_DTYPES, check_int, check_tensor
+from .._checks import COMPUTE_DTYPES, INTEGER_DTYPES, check_int, check_local, check_tensor
 from .._custom_op import custom_op
 from .._ops import add_op_namespace_prefix
 from ..backend import dispatch
@@ -18,6 +18,7 @@ __all__ = ["replicate"]
 def replicate(x: Tensor, bins: Tensor, num_outputs: int) -> Tensor:
     """[B, num_outputs] from `x` [B, E], with `out[b, bins[e - 1]:bins[e]] = x[b, e]` and zeros after the last bin."""
     check_tensor("x", x, shape=("B", "E"))
+    check_local("x", x)
     if x.is_complex():
         raise ValueError(f"x: expected a real dtype, got {x.dtype}")
     bins = checked_bins("bins", bins, x.shape[1], x.device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._aliasing import repeats_elements
-from .._checks import INTEGER_DTYPES, check_int, check_tensor
+from .._checks import check_int, checked_integers
 from ..backend.router import RankShare
 from ..ops._limits import MAX_COUNT
 
@@ -22,7 +22,7 @@ def check_writable(name: str, tensor: Tensor) -> None:
 
 def checked_positions(positions: Tensor, tokens: int | str, device: torch.device) -> Tensor:
     """`token_topk_to_pos` as int32. A position too large for that stays past the last row."""
-    check_tensor("token_topk_to_pos", positions, shape=(tokens, "K"), dtypes=INTEGER_DTYPES, device=device)
+    positions = checked_integers("token_topk_to_pos", positions, shape=(tokens, "K"), device=device)
     return (positions.clamp(-1, MAX_COUNT) if positions.dtype == torch.int64 else positions).int()
 
 

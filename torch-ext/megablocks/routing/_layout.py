@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._checks import INTEGER_DTYPES, check_int, check_tensor
+from .._checks import check_int, check_local, check_tensor, checked_integers
 from .._custom_op import custom_op
 from .._ops import add_op_namespace_prefix
+from .._transforms import refuse_tangents
 from ..backend import dispatch
 from ..functional._moe_experts import MAX_EXPERTS, MAX_SLOTS
 from ..ops._limits import check_count
@@ -29,7 +30,7 @@ def get_fused_mapping(
         ([T, K], -1 where skipped), `expert_start`, `expert_end` and `num_tokens_per_expert` ([E], padding included).
         Last, those counts as a list, which is empty unless the call waited.
     """
-    check_tensor("topk_idx", topk_idx, shape=("T", "K"), dtypes=INTEGER_DTYPES)
+    topk_idx = checked_integers("topk_idx", topk_idx, shape=("T", "K"))
     check_int("num_experts", num_experts, 1, MAX_EXPERTS)
     check_int("num_expanded_tokens", num_expanded_tokens, 0, MAX_SLOTS)
     check_int("alignment", alignment, 1, MAX_SLOTS)
@@ -89,14 +90,16 @@ def expand_to_fused_with_sf(
 
 def _checked_expansion(name: str, x: Tensor, positions: Tensor, pos_to_expert: Tensor) -> Tensor:
     check_tensor(name, x, shape=("T", "H"))
+    check_local(name, x)
     if x.is_complex():
         raise ValueError(f"{name}: expected a real dtype, got {x.dtype}")
-    check_tensor("pos_to_expert", pos_to_expert, shape=("P",), dtypes=INTEGER_DTYPES, device=x.device)
+    checked_integers("pos_to_expert", pos_to_expert, shape=("P",), device=x.device)
     check_count("pos_to_expert", "positions", pos_to_expert.shape[0], MAX_SLOTS)
     return checked_positions(positions, x.shape[0], x.device)
 
 
 def _expand(x: Tensor, slot_rows: Tensor, out: Tensor) -> Tensor:
+    refuse_tangents("expand_to_fused", x)
     _expand_rows(x.detach(), slot_rows, out)
     return out
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import COMPUTE_DTYPES, INTEGER_DTYPES, check_int, check_tensor
+from .._checks import COMPUTE_DTYPES, check_int, check_tensor, checked_integers
 from .._custom_op import custom_op
 from .._ops import add_op_namespace_prefix
+from .._transforms import refuse_tangents
 from ..backend import dispatch
 from ..backend.router import RankBy, RankShare, Replicas, Scoring, Selection, Weighting
 from ..functional._moe_experts import MAX_EXPERTS
@@ -23,7 +24,7 @@ def topk_gate(scores: Tensor, num_topk: int) -> Tensor:
     """int64 [T, num_topk]: the indices of each row's largest `scores` [T, E], best first and always distinct."""
     check_tensor("scores", scores, shape=("T", "E"), dtypes=COMPUTE_DTYPES)
     check_int("num_topk", num_topk, 1, scores.shape[1])
-    return _top_experts(scores, num_topk)
+    return _top_experts(scores.detach(), num_topk)
 
 
 def topk_sum_and_topk_group_idx(scores: Tensor, num_topk_sum: int, num_topk_groups: int) -> Tensor:
@@ -34,7 +35,7 @@ def topk_sum_and_topk_group_idx(scores: Tensor, num_topk_sum: int, num_topk_grou
     check_tensor("scores", scores, shape=("T", "G", "E / G"), dtypes=COMPUTE_DTYPES)
     check_int("num_topk_sum", num_topk_sum, 1, min(2, scores.shape[2]))
     check_int("num_topk_groups", num_topk_groups, 1, scores.shape[1])
-    return _top_groups(scores.flatten(1), scores.shape[1], num_topk_groups, num_topk_sum)
+    return _top_groups(scores.detach().flatten(1), scores.shape[1], num_topk_groups, num_topk_sum)
 
 
 def top2_sum_gate(
@@ -89,7 +90,8 @@ def top2_sum_gate(
     check_number("routed_scaling_factor", routed_scaling_factor)
     check_int("num_shared_experts", num_shared_experts, 0, MAX_EXPERTS)
     shared = num_shared_experts if use_shared_as_routed else 0
-    redundant = _check_replicas(to_physical_map, logical_count, experts, shared, device)
+    table, counts = _checked_replicas(to_physical_map, logical_count, experts, shared, device)
+    redundant = 0 if table is None else table.shape[1] - 1
     share = checked_share(experts + redundant, num_ep_ranks, tp_rank, num_tp_ranks)
     check_int("ep_rank", ep_rank, 0, num_ep_ranks - 1)
     for name, flags in (("mask", mask), ("fix_routing_mask", fix_routing_mask)):
@@ -103,7 +105,8 @@ def top2_sum_gate(
         chosen = unmapped_topk_idx
         check_tensor("unmapped_topk_idx", chosen, shape=(tokens, num_topk), dtypes=KEY_DTYPES, device=device)
         check_writable("unmapped_topk_idx", chosen)
-    tensors = (logits.detach(), bias.detach(), chosen, mask, fix_routing_mask, to_physical_map, logical_count)
+    refuse_tangents("top2_sum_gate", logits)
+    tensors = (logits.detach(), bias.detach(), chosen, mask, fix_routing_mask, table, counts)
     return _gate_and_place(*tensors, selection, scoring, float(routed_scaling_factor), shared, ep_rank, list(share))
 
 
@@ -119,16 +122,17 @@ def _checked_selection(experts: int, top_k: int, top_groups: int, groups: int, s
     return [top_k, rank_by, groups, top_groups, min(2, experts // groups)]
 
 
-def _check_replicas(table: Tensor | None, counts: Tensor | None, experts: int, shared: int, device: Any) -> int:
-    """Returns the number of redundant experts."""
+def _checked_replicas(
+    table: Tensor | None, counts: Tensor | None, experts: int, shared: int, device: Any
+) -> tuple[Tensor | None, Tensor | None]:
     if table is None and counts is None:
-        return 0
+        return None, None
     if table is None or counts is None:
         raise ValueError("to_physical_map: expected it and logical_count together, got only one of them")
-    check_tensor("to_physical_map", table, shape=(experts + shared, "X + 1"), dtypes=INTEGER_DTYPES, device=device)
-    check_tensor("logical_count", counts, shape=(experts + shared,), dtypes=INTEGER_DTYPES, device=device)
+    table = checked_integers("to_physical_map", table, shape=(experts + shared, "X + 1"), device=device)
+    counts = checked_integers("logical_count", counts, shape=(experts + shared,), device=device)
     check_int("to_physical_map (its columns)", table.shape[1], shared + 1)
-    return table.shape[1] - 1
+    return table, counts
 
 
 @custom_op(add_op_namespace_prefix("top_experts"), mutates_args=())

@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._checks import COMPUTE_DTYPES, INTEGER_DTYPES, check_int, check_tensor
+from .._checks import COMPUTE_DTYPES, check_int, check_tensor, checked_integers
 from .._custom_op import custom_op
 from .._ops import add_op_namespace_prefix
+from .._transforms import refuse_tangents
 from ..backend import dispatch
 from ..backend.reference._precision import wide_dtype
 from ..backend.router import RankShare
@@ -18,7 +19,7 @@ from ._arguments import SIGNED_DTYPES, check_writable, checked_share
 
 def aux_fi(topk_idx: Tensor, num_experts: int, num_aux_topk: int) -> Tensor:
     """float32 [E]: each expert's count in `topk_idx` [T, K], times `E / (T * num_aux_topk)`."""
-    check_tensor("topk_idx", topk_idx, shape=("T", "K"), dtypes=INTEGER_DTYPES)
+    topk_idx = checked_integers("topk_idx", topk_idx, shape=("T", "K"))
     check_count("topk_idx", "ids", topk_idx.numel())
     check_int("num_experts", num_experts, 0, MAX_COUNT)
     check_int("num_aux_topk", num_aux_topk, 1)
@@ -27,7 +28,7 @@ def aux_fi(topk_idx: Tensor, num_experts: int, num_aux_topk: int) -> Tensor:
 
 def group_count(group_idx: Tensor, num_groups: int) -> Tensor:
     """int32 [num_groups]: how often each id occurs in `group_idx`, of any shape. Other ids are skipped."""
-    check_tensor("group_idx", group_idx, dtypes=INTEGER_DTYPES)
+    group_idx = checked_integers("group_idx", group_idx)
     check_count("group_idx", "ids", group_idx.numel())
     check_int("num_groups", num_groups, 0, MAX_COUNT)
     return _count_values(group_idx.flatten(), num_groups)
@@ -52,6 +53,7 @@ def normalize_weight(topk_weights: Tensor) -> tuple[Tensor, Tensor]:
     Both are float32, or float64 from float64.
     """
     check_tensor("topk_weights", topk_weights, shape=("T", "K"), dtypes=COMPUTE_DTYPES)
+    refuse_tangents("normalize_weight", topk_weights)
     return _normalize_weights(topk_weights.detach() if topk_weights.requires_grad else topk_weights)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._custom_op import custom_op
+from .._flops import register_flops
 from .._ops import add_op_namespace_prefix
 from ..backend import dispatch
 from . import _topology
@@ -114,3 +115,5 @@ def _dsd_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 sdd.register_autograd(_sdd_backward, setup_context=_save_sdd)
 dsd.register_autograd(_dsd_backward, setup_context=_save_dsd)
+register_flops(sdd, lambda a, b, blocking, row_indices, *_: 2 * row_indices.shape[0] * blocking**2 * a.shape[1])
+register_flops(dsd, lambda data, dense, *_: 2 * data.numel() * dense.shape[1])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._autocast import autocast
-from .._checks import COMPUTE_DTYPES, INTEGER_DTYPES, check_int, check_tensor
+from .._checks import COMPUTE_DTYPES, check_int, check_tensor, checked_integers
 from . import _product_ops, _topology
 from .matrix import Matrix, _as_matrix
 
@@ -75,7 +75,7 @@ def to_dense(x: Matrix) -> Tensor:
     if not x.is_contiguous():
         block_rows, block_columns, rows, columns, data = block_columns, block_rows, columns, rows, data.mT
     out = data.new_zeros(block_rows, side, block_columns, side)
-    out[rows, :, columns] = data
+    out.transpose(1, 2)[rows, columns] = data
     return out.view(x.shape)
 
 
@@ -93,8 +93,8 @@ def to_sparse(x: Tensor, blocking: int = 1) -> Matrix:
 
 def row_indices(shape: Sequence[int], data: Tensor, offsets: Tensor, column_indices: Tensor) -> Tensor:
     """Each block's block row, in the dtype of `column_indices`. `shape` and `data` are not read."""
-    check_tensor("offsets", offsets, shape=("rows / b + 1",), dtypes=INTEGER_DTYPES)
-    check_tensor("column_indices", column_indices, shape=("n",), dtypes=INTEGER_DTYPES, device=offsets.device)
+    offsets = checked_integers("offsets", offsets, shape=("rows / b + 1",))
+    checked_integers("column_indices", column_indices, shape=("n",), device=offsets.device)
     dtype, block_rows = column_indices.dtype, offsets.shape[0] - 1
     if block_rows > torch.iinfo(dtype).max:
         raise ValueError(f"offsets: expected at most {torch.iinfo(dtype).max} block rows for {dtype}, got {block_rows}")
