@@ -173,8 +173,8 @@ def test_activation_checkpointing(device):
 def test_second_derivative_is_refused(device):
     layer = make_layer(device)
     x = layer["x"].requires_grad_()
-    with pytest.raises(RuntimeError):
-        (grad,) = torch.autograd.grad(moe_experts(**layer).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="second derivative"):  # the square keeps a detached gradient from raising
+        (grad,) = torch.autograd.grad(moe_experts(**layer).sum() + x.square().sum(), x, create_graph=True)
         grad.sum().backward()
 
 
