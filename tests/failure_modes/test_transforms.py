@@ -169,7 +169,7 @@ def test_forward_mode_passes_by_what_needs_no_derivative():
 @pytest.mark.parametrize("loss", [torch.clone, torch.sin], ids=["linear", "curved"])
 @pytest.mark.parametrize("name", [name for name in CALLS if "inference" not in name])
 def test_a_second_derivative_is_right_or_refused(name, loss):
-    """The cube keeps the gradient in the graph, so a part of it that was detached gives a wrong number, not an error."""
+    """The cube keeps the gradient in the graph, so a detached part of it gives a wrong number and no error."""
     for function, x in functions_of_one_input(name, inputs(name)):
         if not function(x.detach().requires_grad_()).requires_grad:
             continue

@@ -13,6 +13,7 @@ INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 # torch can do little more with these than convert them. Each has the dtype that stands in for it.
 WIDE_UNSIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 _ALL_INTEGERS = (*INTEGER_DTYPES, *WIDE_UNSIGNED)
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def check_tensor(
@@ -26,7 +27,7 @@ def check_tensor(
     """A string in `shape` names a dimension that may have any size. With `dtypes`, it is a kernel's operand."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-    if dtypes is not None and type(value) is not Tensor:
+    if dtypes is not None and type(value) not in _PLAIN:
         check_local(name, value)
     if shape is not None:
         check_shape(name, value.shape, shape)
