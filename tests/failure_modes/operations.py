@@ -47,7 +47,7 @@ def sort_into(slot_ids):
 
 
 def unique_groups(ids):
-    ids = ids // 2
+    ids = ids.clamp(max=2)
     routing.inplace_unique_group_indices(ids, EXPERTS)
     return ids
 

@@ -19,7 +19,8 @@ def drop_overflow(expert_ids: Tensor, expert_weights: Tensor, experts: int, capa
 
     Returns ids with the rest skipped, and the counts before.
     """
-    capacity += (1 - torch.sym_min(capacity, 1)) * expert_ids.numel()  # a branch would bind a traced number of tokens
+    unlimited = 1 // (capacity + 1)  # 1 or 0. A comparison would bind a traced number of tokens
+    capacity += unlimited * expert_ids.numel()
     offsets, _, _, slot_rows = row_map(readable(expert_ids), expert_weights.detach(), experts)
     ids = expert_ids.long()
     place_in_group = slot_rows - offsets[ids.clamp(0, experts - 1)]
