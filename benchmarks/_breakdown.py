@@ -6,11 +6,8 @@ import re
 import statistics
 from typing import Any
 
-import torch
-from torch.profiler import ProfilerActivity, profile
-
 from ._contenders import dense_products, ours
-from ._timing import Call, take_turns
+from ._timing import Call, launches, take_turns
 from ._workload import Shape, Workload
 
 _STEPS = 7
@@ -54,14 +51,7 @@ def _launches(step: Call) -> list[tuple[str, float, float]]:
 
     A kernel may start early and wait for the one before, so its time counts from that one's end.
     """
-    step()
-    torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(_STEPS):
-            step()
-        torch.cuda.synchronize()
-    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.end)
+    events = launches(step, _STEPS)
     count = round(len(events) / _STEPS)
     events = events[-(_STEPS - 1) * count - 1 :]  # the first step starts on an idle GPU
     samples = []

@@ -1,10 +1,11 @@
-"""The layers that the training benchmarks compare. Each is built from a `Workload`."""
+"""The layers that the training benchmarks compare. Each is built from a `Workload`, and ours from a package too."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,26 +13,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import megablocks
-from megablocks.functional import moe_experts, route
 
+from . import _baseline
 from ._workload import Workload, normal
+
+Results = dict[str, Tensor]  # the output as "out", and each leaf's gradient under its name
 
 
 @dataclasses.dataclass
 class Contender:
     forward: Callable[[], Tensor]
-    leaves: dict[str, Tensor]  # a gradient is checked if the workload has a leaf of that name
+    leaves: dict[str, Tensor]
     grad: Tensor
+    translate: Callable[[Results], Results] = dict  # into the workload's names and layouts; never timed
     loss: Callable[[], Tensor] | None = None  # an auxiliary loss of the last forward
-    extra: Callable[[], object] | None = None  # more work that belongs to the step
+    finish: Callable[[Results], object] | None = None  # more work that belongs to the step
 
-    def backward(self, out: Tensor) -> dict[str, Tensor]:
+    def backward(self, out: Tensor) -> Results:
         outputs, grads = ([out], [self.grad]) if self.loss is None else ([out, self.loss()], [self.grad, None])
-        if self.extra is not None:
-            self.extra()
-        return dict(zip(self.leaves, torch.autograd.grad(outputs, list(self.leaves.values()), grads)), out=out.detach())
+        gradients = torch.autograd.grad(outputs, list(self.leaves.values()), grads)
+        results = dict(zip(self.leaves, gradients), out=out.detach())
+        if self.finish is not None:
+            self.finish(results)
+        return results
 
-    def step(self) -> dict[str, Tensor]:
+    def step(self) -> Results:
         return self.backward(self.forward())
 
 
@@ -52,50 +58,85 @@ def dense_products(work: Workload) -> dict[str, Callable[[], Tensor]]:
     return {name: functools.partial(torch.bmm, *pair) for name, pair in operands.items()}
 
 
-def ours(work: Workload) -> Contender:
-    return _from_function(moe_experts, work)
+def dense_mlp(work: Workload) -> Contender:
+    """A SwiGLU MLP of three `nn.Linear`s, as wide as a token's K experts together."""
+    hidden, width = work.shape.hidden, work.shape.top_k * work.shape.features
+    sizes = ((hidden, width), (hidden, width), (width, hidden))
+    gate, up, down = (nn.Linear(*size, bias=False, device=work.x.device, dtype=work.x.dtype) for size in sizes)
+    leaves = {"x": work.x, "gate": gate.weight, "up": up.weight, "down": down.weight}
+    return Contender(lambda: down(F.silu(gate(work.x)) * up(work.x)), leaves, work.grad)
 
 
-def ours_with_router(work: Workload) -> Contender:
+def ours(work: Workload, package: ModuleType = megablocks) -> Contender:
+    return _from_function(package.functional.moe_experts, work)
+
+
+def ours_with_router(work: Workload, package: ModuleType) -> Contender:
     def forward() -> Tensor:
-        weights, ids = route(F.linear(work.x, work.router), work.shape.top_k, normalize=True)
-        return moe_experts(work.x, ids, weights, work.w_up, work.w_down)
+        weights, ids = package.functional.route(F.linear(work.x, work.router), work.shape.top_k, normalize=True)
+        return package.functional.moe_experts(work.x, ids, weights, work.w_up, work.w_down)
 
+    return Contender(forward, {"x": work.x, "router": work.router, "w_up": work.w_up, "w_down": work.w_down}, work.grad)
+
+
+def ours_accumulating(work: Workload, package: ModuleType, *, fused: bool) -> Contender:
+    """Adds the weights' gradients into float32 buffers: through `AccumulatedWeight` if `fused`, or else by `add_`."""
+    functional, steps = package.functional, 0
+    buffers = {name: torch.zeros_like(work.leaves[name], dtype=torch.float32) for name in ("w_up", "w_down")}
+
+    def forward() -> Tensor:
+        weights = [functional.AccumulatedWeight(work.leaves[name], into) for name, into in buffers.items()]
+        return functional.moe_experts(work.x, work.expert_ids, work.expert_weights, *weights)
+
+    def finish(results: Results) -> None:
+        nonlocal steps
+        steps += 1
+        for name in () if fused else buffers:
+            buffers[name].add_(results.pop(name))
+
+    def translate(results: Results) -> Results:
+        return {**results, **{name: buffer / steps for name, buffer in buffers.items()}}
+
+    leaves = {"x": work.x, "expert_weights": work.expert_weights}
+    contender = Contender(forward, leaves, work.grad) if fused else ours(work, package)
+    return dataclasses.replace(contender, translate=translate, finish=finish)
+
+
+def dmoe_experts(work: Workload, package: ModuleType) -> Contender:
+    experts = build_dmoe(work, package, loss_weight=0).experts
+    scores = normal(work.shape.tokens, work.shape.experts)
     return Contender(
-        forward, {"input": work.x, "router": work.router, "w_up": work.w_up, "w_down": work.w_down}, work.grad
+        lambda: experts(work.x, scores, work.expert_weights, work.expert_ids),
+        {"x": work.x, "expert_weights": work.expert_weights, **dict(experts.named_parameters("experts"))},
+        work.grad,
+        functools.partial(_from_dmoe, work.shape.experts),
     )
 
 
-def dmoe_experts(work: Workload) -> Contender:
-    experts = _dmoe(work, loss_weight=0).experts
-    scores = normal(work.shape.tokens, work.shape.experts)
-    leaves = {"x": work.x, "expert_weights": work.expert_weights, **dict(experts.named_parameters())}
-    return Contender(lambda: experts(work.x, scores, work.expert_weights, work.expert_ids), leaves, work.grad)
-
-
-def dmoe_experts_and_router_products(work: Workload) -> Contender:
+def dmoe_experts_and_router_products(work: Workload, package: ModuleType) -> Contender:
     """What a whole dMoE could not go below."""
     x, router, grad_logits = work.x.detach(), work.router.detach(), normal(work.shape.tokens, work.shape.experts)
     return dataclasses.replace(
-        dmoe_experts(work), extra=lambda: (x @ router.T, grad_logits @ router, grad_logits.T @ x)
+        dmoe_experts(work, package), finish=lambda _: (x @ router.T, grad_logits @ router, grad_logits.T @ x)
     )
 
 
-def dmoe(work: Workload) -> Contender:
-    """The whole layer, with its load-balancing loss."""
-    layer, losses = _dmoe(work, loss_weight=0.01), megablocks.layers.moe
+def dmoe(work: Workload, package: ModuleType) -> Contender:
+    """The whole layer, with its load-balancing loss. That is a mean, so its share of a gradient is below rounding."""
+    layer, losses = build_dmoe(work, package, loss_weight=0.01), package.layers.moe
 
     def loss() -> Tensor:
         value = losses.batched_load_balancing_loss(layer.experts.args)
         losses.clear_load_balancing_loss()
         return value
 
-    return Contender(lambda: layer(work.x), {"input": work.x, **dict(layer.named_parameters())}, work.grad, loss)
+    leaves = {"x": work.x, **dict(layer.named_parameters())}
+    return Contender(lambda: layer(work.x), leaves, work.grad, functools.partial(_from_dmoe, work.shape.experts), loss)
 
 
-def _dmoe(work: Workload, loss_weight: float) -> Any:
+def build_dmoe(work: Workload, package: ModuleType, loss_weight: float) -> Any:
     _, hidden, features, experts, top_k = work.shape
-    arguments = megablocks.Arguments(
+    arguments = package.Arguments(
         hidden_size=hidden,
         ffn_hidden_size=features,
         moe_num_experts=experts,
@@ -109,11 +150,17 @@ def _dmoe(work: Workload, loss_weight: float) -> Any:
         bf16=True,
         device=work.x.device,
     )
-    layer = megablocks.dMoE(arguments)
+    layer = package.dMoE(arguments)
     matrices = zip(["w1", "v1", "w2"], [*work.w_up.detach().chunk(2, 1), work.w_down.detach().mT])
     state = {f"experts.mlp.{name}": matrix.flatten(0, 1) for name, matrix in matrices}
     layer.load_state_dict({"router.layer.weight": work.router, **state})
     return layer
+
+
+def _from_dmoe(experts: int, results: Results) -> Results:
+    rest = {"router" if name == "router.layer.weight" else name: tensor for name, tensor in results.items()}
+    w1, v1, w2 = (rest.pop(f"experts.mlp.{name}").unflatten(0, (experts, -1)) for name in ("w1", "v1", "w2"))
+    return {**rest, "w_up": torch.cat([w1, v1], 1), "w_down": w2.mT}
 
 
 class _Permute(torch.autograd.Function):
@@ -147,6 +194,44 @@ def compiled_grouped_mm(work: Workload, dynamic: bool = False) -> Contender:
     return _from_function(torch.compile(_grouped_mm_layer, fullgraph=True, dynamic=dynamic), work)
 
 
+def ours_on_sorted_rows(work: Workload, package: ModuleType) -> Contender:
+    return _on_sorted_rows(package.functional.grouped_experts, work)
+
+
+def grouped_mm_on_sorted_rows(work: Workload) -> Contender:
+    """Two torch._grouped_mm. The compiled activation between them also applies the rows' weights."""
+    activate = torch.compile(_weighted_swiglu, fullgraph=True, dynamic=False)
+
+    def experts(rows: Tensor, counts: Tensor, w_up: Tensor, w_down: Tensor, *, row_weights: Tensor) -> Tensor:
+        ends = counts.cumsum(0, dtype=torch.int32)
+        return torch._grouped_mm(activate(torch._grouped_mm(rows, w_up.mT, ends), row_weights), w_down.mT, ends)
+
+    return _on_sorted_rows(experts, work)
+
+
+def _weighted_swiglu(preact: Tensor, row_weights: Tensor) -> Tensor:
+    gate, up = preact.chunk(2, 1)
+    return (F.silu(gate) * up * row_weights[:, None]).to(preact.dtype)
+
+
+def _on_sorted_rows(function: Callable[..., Tensor], work: Workload) -> Contender:
+    """The step without its sort, gather and combine: those are done here, and undone in `translate`."""
+    tokens, _, _, experts, top_k = work.shape
+    ids = work.expert_ids.flatten()
+    order, counts = ids.argsort(stable=True), ids.bincount(minlength=experts).int()
+    rows = work.x.detach()[order // top_k].requires_grad_()
+    row_weights = work.expert_weights.detach().flatten()[order].requires_grad_()
+
+    def translate(results: Results) -> Results:
+        inverse = order.argsort().view(tokens, top_k)
+        sums = {name: results[name][inverse].sum(1, dtype=torch.float32) for name in ("out", "x")}
+        return {**results, **sums, "expert_weights": results["expert_weights"][inverse]}
+
+    forward = functools.partial(function, rows, counts, work.w_up, work.w_down, row_weights=row_weights)
+    leaves = {**work.leaves, "x": rows, "expert_weights": row_weights}
+    return Contender(forward, leaves, work.grad[order // top_k], translate)
+
+
 def transformers_grouped_mm(work: Workload) -> Contender:
     from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
 
@@ -174,8 +259,8 @@ def sonicmoe(work: Workload) -> Contender:
         weights = (w_up.permute(1, 2, 0), None, work.w_down.permute(1, 2, 0), None)
         return moe_general_routing_inputs(work.x, *routing, *weights, experts, None, ActivationType.SWIGLU)[0]
 
-    leaves = {"x": work.x, "expert_weights": scores, "interleaved": w_up, "w_down": work.w_down}
-    return Contender(forward, leaves, work.grad)
+    leaves = {"x": work.x, "expert_weights": scores, "w_up": w_up, "w_down": work.w_down}
+    return Contender(forward, leaves, work.grad, _from_interleaved)
 
 
 def sonicmoe_with_router(work: Workload) -> Contender:
@@ -188,9 +273,8 @@ def sonicmoe_with_router(work: Workload) -> Contender:
         weights = (w_up.permute(1, 2, 0), None, work.w_down.permute(1, 2, 0), None)
         return moe_TC_softmax_topk_layer(work.x, work.router, *weights, work.shape.top_k, None)[0]
 
-    return Contender(
-        forward, {"input": work.x, "router": work.router, "interleaved": w_up, "w_down": work.w_down}, work.grad
-    )
+    leaves = {"x": work.x, "router": work.router, "w_up": w_up, "w_down": work.w_down}
+    return Contender(forward, leaves, work.grad, _from_interleaved)
 
 
 def _narrow_weights(work: Workload) -> Tensor:
@@ -203,17 +287,37 @@ def _interleaved(w_up: Tensor) -> Tensor:
     return torch.stack(w_up.detach().chunk(2, 1), 2).flatten(1, 2).requires_grad_()
 
 
+def _from_interleaved(results: Results) -> Results:
+    return {**results, "w_up": torch.cat([results["w_up"][:, ::2], results["w_up"][:, 1::2]], 1)}
+
+
 def _from_function(function: Callable[..., Tensor], work: Workload) -> Contender:
     arguments = (work.x, work.expert_ids, work.expert_weights, work.w_up, work.w_down)
     return Contender(functools.partial(function, *arguments), work.leaves, work.grad)
 
 
-GIVEN_ROUTING = {
+OURS = {
     "ours": ours,
+    "ours-layer": ours_with_router,
+    "ours-sorted": ours_on_sorted_rows,
+    "ours-accumulated": functools.partial(ours_accumulating, fused=True),
+    "ours-added": functools.partial(ours_accumulating, fused=False),
+    "dmoe": dmoe,
     "dmoe-experts": dmoe_experts,
     "dmoe-parts": dmoe_experts_and_router_products,
+}
+PEERS = {
     "grouped-mm": compiled_grouped_mm,
+    "grouped-mm-sorted": grouped_mm_on_sorted_rows,
     "transformers": transformers_grouped_mm,
     "sonicmoe": sonicmoe,
+    "sonicmoe-layer": sonicmoe_with_router,
 }
-OWN_ROUTER = {"ours-layer": ours_with_router, "dmoe": dmoe, "sonicmoe-layer": sonicmoe_with_router}
+OWN_ROUTER = {"ours-layer", "dmoe", "sonicmoe-layer"}
+
+
+def build(name: str, work: Workload, baseline: ModuleType | None = None) -> dict[str, Contender]:
+    """The contender under its name and, if it is one of ours, its twin on the `baseline` package."""
+    if name in PEERS:
+        return {name: PEERS[name](work)}
+    return {name + suffix: OURS[name](work, package) for suffix, package in _baseline.packages(baseline).items()}

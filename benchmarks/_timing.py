@@ -1,7 +1,7 @@
 """What the benchmarks share: timers, the copy bandwidth, a description of the machine, tables and JSON.
 
 Times are in seconds. A GPU under load is limited by its power, so a time depends on what ran just before:
-contenders always take turns, and each reports its median.
+contenders always take turns, in an order that rotates, and each reports its median.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import importlib.metadata
 import json
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +21,32 @@ import megablocks
 Call = Callable[[], object]
 
 
+def turns(names: Sequence[str], rounds: int) -> Iterator[str]:
+    """Each name once a round. Over 2 * len(names) rounds, each comes equally often after each other one.
+
+    Rotating a fixed order would leave every contender behind the same neighbour. So a round zigzags outwards from a
+    start that rotates (0, +1, -1, +2, ...), and an odd number of names goes backwards in every other round.
+    """
+    zigzag = [(place + 1) // 2 * (1 if place % 2 else -1) for place in range(len(names))]
+    for start in range(rounds):
+        for offset in reversed(zigzag) if len(names) % 2 and start % 2 else zigzag:
+            yield names[(start + offset) % len(names)]
+
+
 def take_turns(contenders: Mapping[str, Call], *, rounds: int = 7, calls: int = 4) -> dict[str, float]:
     """Seconds a call. In each round a contender makes one warm call, then `calls` between CUDA events."""
-    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, call in contenders.items():
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for name in turns(list(contenders), rounds):
+        call = contenders[name]
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        call()
+        start.record()
+        for _ in range(calls):
             call()
-            start.record()
-            for _ in range(calls):
-                call()
-            end.record()
-            end.synchronize()  # or the host would run ahead, and the next contender's host time be hidden
-            events[name].append((start, end))
-    return {
-        name: statistics.median(start.elapsed_time(end) for start, end in pairs) / 1e3 / calls
-        for name, pairs in events.items()
-    }
+        end.record()
+        end.synchronize()  # or the host would run ahead, and the next contender's host time be hidden
+        samples[name].append(start.elapsed_time(end) / 1e3 / calls)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
 def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
@@ -70,15 +79,18 @@ def take_turns_in_graphs(
     return {name: seconds / len(sequences[name]) for name, seconds in replays.items()}
 
 
-def host_time(call: Call, *, rounds: int = 7) -> float:
-    """Seconds until `call` returns, from an idle GPU: the cost of issuing its work."""
-    samples = []
-    for _ in range(rounds):
+def host_times(contenders: Mapping[str, Call], *, rounds: int = 7, calls: int = 1) -> dict[str, float]:
+    """Seconds to issue a call's work. In each round a contender makes one warm call, waits, and issues `calls`."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for name in turns(list(contenders), rounds):
+        call = contenders[name]
+        call()
         torch.cuda.synchronize()
         start = time.perf_counter()
-        call()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
+        for _ in range(calls):
+            call()
+        samples[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
 def wall_time(call: Call) -> float:
@@ -88,6 +100,25 @@ def wall_time(call: Call) -> float:
     call()
     torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def launches(call: Call, repeats: int) -> list[Any]:
+    """The profiler's events on the GPU for `repeats` calls, as they ended. Launches are slower once it has run."""
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return sorted(events, key=lambda event: event.time_range.end)
+
+
+def start_counting_memory() -> Callable[[str], int]:
+    """Returns a function that gives the "current" or the "peak" bytes, above those that are in use now."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    return lambda statistic: torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"] - before
 
 
 def copy_bandwidth(size: int = 2**30) -> float:

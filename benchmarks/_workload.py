@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ._formula import routed_experts
 
 
 class Shape(NamedTuple):
@@ -35,6 +36,7 @@ SHAPES = {
     "mixtral": Shape(8192, 4096, 14336, 8, 2),
 }
 DEVICE = "cuda"
+_PART = 2**15  # tokens at a time in float32, to bound its memory
 
 
 def normal(*shape: int, fan_in: int = 1) -> Tensor:
@@ -92,31 +94,45 @@ class Workload:
         clear = last - next_best > 2**-6  # enough for their softmax to differ in bfloat16
         self.x[~clear] = self.x[clear][torch.randint(int(clear.sum()), (int((~clear).sum()),), device=DEVICE)]
 
-    @functools.cached_property
-    def expected(self) -> dict[str, Tensor]:
-        """In float32: the output as "out", and the gradient of each leaf under its name."""
-        results = {name: torch.zeros_like(leaf, dtype=torch.float32) for name, leaf in self.leaves.items()}
-        results["out"] = torch.zeros_like(results["x"])
-        for expert in range(self.shape.experts):
-            tokens, choices = (self.expert_ids == expert).nonzero().T
-            places = {"x": tokens, "expert_weights": (tokens, choices), "w_up": expert, "w_down": expert}
-            parts = [leaf.detach()[places[name]].float().requires_grad_() for name, leaf in self.leaves.items()]
-            x, weights, w_up, w_down = parts
-            gate, up = (x @ w_up.T).chunk(2, 1)
-            out = weights[:, None] * ((F.silu(gate) * up) @ w_down.T)
-            results["out"][tokens] += out.detach()
-            for name, grad in zip(self.leaves, torch.autograd.grad(out, parts, self.grad[tokens].float())):
-                results[name][places[name]] += grad
-        return results
+    def expected(self, own_router: bool = False) -> dict[str, Tensor]:
+        """In float32: the output as "out", and the gradient of each leaf under its name.
 
-    def errors(self, results: dict[str, Tensor]) -> dict[str, float]:
-        """The worst row's relative error, for each of `results` that `expected` has."""
-        return {name: worst_row(results[name], self.expected[name], name) for name in self.expected if name in results}
+        With `own_router` the router's matrix is a leaf in place of the routing weights, and the input's gradient has
+        its share. The logits keep their bfloat16 values, from which every contender starts too.
+        """
+        names = ("x", "router" if own_router else "expert_weights", "w_up", "w_down")
+        leaves = {name: getattr(self, name).detach().float().requires_grad_() for name in names}
+        outs = []
+        for start in range(0, self.shape.tokens, _PART):
+            part = slice(start, start + _PART)
+            x, ids = leaves["x"][part], self.expert_ids[part]
+            if own_router:
+                logits = x @ leaves["router"].T
+                rounded = logits + (F.linear(self.x[part], self.router) - logits).detach()
+                weights = rounded.gather(1, ids).softmax(1)
+            else:
+                weights = leaves["expert_weights"][part]
+            out = routed_experts(x, ids, weights, leaves["w_up"], leaves["w_down"], dtype=torch.float32)
+            out.backward(self.grad[part].float())
+            outs.append(out.detach())
+        return {"out": torch.cat(outs), **{name: leaf.grad for name, leaf in leaves.items()}}
 
 
-def worst_row(actual: Tensor, expected: Tensor, name: str = "") -> float:
+def compare(results: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The relative error of each row of each tensor. One that either side lacks, or shapes differently, is an error."""
+    shapes, wanted = ({name: list(tensor.shape) for name, tensor in side.items()} for side in (results, expected))
+    if shapes != wanted:
+        raise ValueError(f"results: expected {wanted}, got {shapes}")
+    return {name: row_errors(results[name], tensor, name) for name, tensor in expected.items()}
+
+
+def row_errors(actual: Tensor, expected: Tensor, name: str = "") -> Tensor:
     """A token's few routing gradients may all be near zero, so those are taken by columns."""
     dim = 0 if name == "expert_weights" else -1
     difference = (actual.detach() - expected).norm(dim=dim)
     errors = torch.where(difference == 0, 0, difference / expected.norm(dim=dim))
-    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max().item()
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def worst_row(actual: Tensor, expected: Tensor, name: str = "") -> float:
+    return row_errors(actual, expected, name).max().item()

@@ -5,31 +5,42 @@ experts' weights over the copy bandwidth, measured in the same run. bfloat16 wei
 torch._grouped_mm under torch.compile, and MXFP4 weights with our own layer in bfloat16.
 
 The host's time is that of an eager call: one of 16 in a row, and one alone after waiting for the GPU.
+
+    python -m benchmarks.decode --weights bfloat16 mxfp4
+    python -m benchmarks.decode --no-peer --dmoe --invariant
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from megablocks.functional import dequantize_mxfp4, moe_experts, quantize_mxfp4
+import megablocks
 
-from . import _timing
-from ._contenders import _grouped_mm_layer
+from . import _baseline, _timing
+from ._contenders import _grouped_mm_layer, build_dmoe
+from ._formula import routed_experts
 from ._workload import SHAPES, Shape, Workload, worst_row
 from .training import TOLERANCE, parse_shape
 
 CALLS = 8
 BYTES_A_WEIGHT = {"bfloat16": 2, "mxfp4": 17 / 32}
-OTHER = {"bfloat16": "grouped_mm", "mxfp4": "our bfloat16"}
+HEADER = ["", "T", "µs", "over floor", "over ours", "host µs", "host, alone", "peak MiB", "worst row %"]
+INVARIANT = "ours, batch-invariant"
 
 Batch = tuple[Tensor, Tensor, Tensor]  # x, expert_ids, expert_weights
+
+
+class Layer(NamedTuple):
+    """Two functions of a batch: what is timed, and its result in float32."""
+
+    call: Callable[..., Tensor]
+    expected: Callable[..., Tensor]
 
 
 def batches_of(work: Workload, tokens: int) -> list[Batch]:
@@ -37,50 +48,75 @@ def batches_of(work: Workload, tokens: int) -> list[Batch]:
     return [tuple(tensor[i * tokens : (i + 1) * tokens].clone() for tensor in tensors) for i in range(CALLS)]
 
 
-def host_time_in_a_row(calls: Sequence[_timing.Call]) -> float:
-    def run_all() -> None:
-        for call in twice:
-            call()
-
-    twice = [*calls, *calls]
-    return _timing.host_time(run_all) / len(twice)
+def from_function(function: Callable[..., Tensor], weights: list[Any], values: list[Tensor]) -> Layer:
+    """`values` are what the weights stand for."""
+    return Layer(
+        lambda *batch: function(*batch, *weights), lambda *batch: routed_experts(*batch, *values, dtype=torch.float32)
+    )
 
 
-def in_float32(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
-    out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in expert_ids.unique().tolist():
-        tokens, choices = (expert_ids == expert).nonzero().T
-        gate, up = (x[tokens].float() @ w_up[expert].float().T).chunk(2, 1)
-        out[tokens] += expert_weights[tokens, choices, None] * ((F.silu(gate) * up) @ w_down[expert].float().T)
-    return out
+def from_dmoe(layer: Any, values: list[Tensor]) -> Layer:
+    """It is checked on its own router's choices: cuBLAS may round a token's logits differently in each batch size."""
+
+    def expected(x: Tensor, *_: Tensor) -> Tensor:
+        _, weights, ids = layer.router(x)
+        return routed_experts(x, ids, weights, *values, dtype=torch.float32)
+
+    return Layer(lambda x, *_: layer(x), expected)
+
+
+def batch_invariant(call: Callable[..., Tensor], *batch: Tensor) -> Tensor:
+    megablocks.functional.set_batch_invariant(True)
+    try:
+        return call(*batch)
+    finally:
+        megablocks.functional.set_batch_invariant(False)
+
+
+def build_layers(work: Workload, storage: str, arguments: argparse.Namespace) -> dict[str, Layer]:
+    values, layers = [work.w_up.detach(), work.w_down.detach()], {}
+    for suffix, package in _baseline.packages(arguments.baseline).items():
+        functional, weights, stored = package.functional, values, values
+        if storage == "mxfp4":
+            weights = list(map(functional.quantize_mxfp4, values))
+            stored = list(map(functional.dequantize_mxfp4, weights))
+        layers["ours" + suffix] = from_function(functional.moe_experts, weights, stored)
+        if arguments.dmoe and storage == "bfloat16":
+            layers["dmoe" + suffix] = from_dmoe(build_dmoe(work, package, loss_weight=0.01).eval(), values)
+    if arguments.invariant:
+        layers[INVARIANT] = layers["ours"]._replace(call=functools.partial(batch_invariant, layers["ours"].call))
+    if storage == "mxfp4":
+        layers["ours, bfloat16"] = from_function(megablocks.functional.moe_experts, values, values)
+    elif not arguments.no_peer:
+        peer = torch.compile(_grouped_mm_layer, fullgraph=True, dynamic=False)
+        layers["grouped-mm"] = from_function(peer, values, values)
+    return layers
+
+
+def examine(layer: Layer, batch: Batch) -> tuple[int, float]:
+    """A call's peak bytes, and its worst row's error."""
+    error = worst_row(layer.call(*batch), layer.expected(*batch))
+    allocated = _timing.start_counting_memory()
+    layer.call(*batch)
+    return allocated("peak"), error
 
 
 def measure(work: Workload, storage: str, bandwidth: float, arguments: argparse.Namespace) -> Iterator[list[Any]]:
-    """A row of the table for each number of tokens."""
-    values = (work.w_up.detach(), work.w_down.detach())
-    layers = {"ours": (moe_experts, values, values)}  # the function, its weights, and what they stand for
-    if storage == "mxfp4":
-        packed = [quantize_mxfp4(weight) for weight in values]
-        layers = {"ours": (moe_experts, packed, list(map(dequantize_mxfp4, packed))), "other": layers["ours"]}
-    elif not arguments.no_peer:
-        layers["other"] = (torch.compile(_grouped_mm_layer, fullgraph=True, dynamic=False), values, values)
+    """A row of the table for each number of tokens and each layer."""
+    layers = build_layers(work, storage, arguments)
     expert_bytes = 3 * work.shape.hidden * work.shape.features * BYTES_A_WEIGHT[storage]
-
     for tokens in arguments.tokens:
         batches = batches_of(work, tokens)
-        calls = {
-            name: [functools.partial(layer, *batch, *operands) for batch in batches]
-            for name, (layer, operands, _) in layers.items()
-        }
-        errors = {name: worst_row(calls[name][0](), in_float32(*batches[0], *layers[name][2])) for name in layers}
-        if max(errors.values()) > TOLERANCE:
-            raise SystemExit(f"wrong results at {tokens} tokens; the worst rows are off by {errors}")
         floor = sum(len(ids.unique()) for _, ids, _ in batches) / CALLS * expert_bytes / bandwidth
+        found = {name: examine(layer, batches[0]) for name, layer in layers.items()}
+        calls = {name: [functools.partial(layer.call, *batch) for batch in batches] for name, layer in layers.items()}
         seconds = _timing.take_turns_in_graphs(calls, rounds=arguments.rounds)
-        first = _timing.host_time(calls["ours"][0])
-        host = host_time_in_a_row(calls["ours"])
-        ours, other = seconds["ours"], seconds["other"] * 1e6 if "other" in seconds else None
-        yield [tokens, floor * 1e6, ours * 1e6, ours / floor, other, host * 1e6, first * 1e6, errors["ours"]]
+        eager = {name: each[0] for name, each in calls.items() if name != INVARIANT}  # that one also sets the switch
+        hosts = [_timing.host_times(eager, rounds=arguments.rounds, calls=count) for count in (16, 1)]
+        for name, (peak, error) in found.items():
+            time, host = seconds[name], (1e6 * times[name] if name in times else None for times in hosts)
+            ratios = (f"{time / other:.3f}" for other in (floor, seconds["ours"]))
+            yield [name, tokens, 1e6 * time, *ratios, *host, peak / 2**20, 100 * error]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -93,6 +129,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=7)
     add("--transposed", action="store_true", help="store bfloat16 weights as [E, in, out]")
     add("--no-peer", action="store_true", help="leave out the compiled torch._grouped_mm layer, which is slow to build")
+    add("--dmoe", action="store_true", help="also time a whole dMoE in evaluation, whose router then routes all layers")
+    add("--invariant", action="store_true", help="also time moe_experts under set_batch_invariant(True)")
+    _baseline.add_option(parser)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")
@@ -105,16 +144,20 @@ def main() -> None:
     _timing.print_environment()
     bandwidth = _timing.copy_bandwidth()
     one = torch.ones(1, device="cuda")
-    add = host_time_in_a_row([functools.partial(torch.add, one, one)] * CALLS)
+    add = _timing.host_times({"add": functools.partial(torch.add, one, one)}, calls=16)["add"]
     print(f"copy bandwidth {bandwidth / 1e12:.2f} TB/s, host time of torch.add {add * 1e6:.1f} µs")
     if not arguments.no_peer:  # it is compiled for each size
         torch._dynamo.config.recompile_limit = len(arguments.shapes) * len(arguments.tokens)
+    routing, wrong = "router" if arguments.dmoe else "uneven", []
     for name, shape in arguments.shapes:
-        work = Workload(Shape(CALLS * max(arguments.tokens), *shape[1:]), transposed=arguments.transposed)
+        work = Workload(Shape(CALLS * max(arguments.tokens), *shape[1:]), routing, arguments.transposed)
         for storage in arguments.weights:
-            header = ["T", "floor", "ours", "over floor", OTHER[storage], "host", "host, alone", "worst row"]
             rows = list(measure(work, storage, bandwidth, arguments))
-            _timing.print_table(header, rows, title=f"{name}, {storage}, in µs: (H, F, E, K) = {shape[1:]}")
+            _timing.print_table(HEADER, rows, title=f"{name}, {storage}: (H, F, E, K) = {shape[1:]}")
+            wrong += [f"{row[0]} on {name}, {storage}, T = {row[1]}" for row in rows if row[-1] > 100 * TOLERANCE]
+            torch.cuda.empty_cache()  # each graph has had a pool of its own
+    if wrong:
+        raise SystemExit(f"More than {TOLERANCE:.0%} from float32 in some row: {'; '.join(wrong)}")
 
 
 if __name__ == "__main__":

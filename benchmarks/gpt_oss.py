@@ -180,7 +180,7 @@ def main() -> None:
     for name, tokens, make in cases():
         case, seconds = measure(make, tokens)
         share = case.bytes_moved and f"{case.bytes_moved / seconds['ours'] / copy:.0%}"
-        host = _timing.host_time(case.ours)
+        host = _timing.host_times({"ours": case.ours})["ours"]
         rows.append([name, tokens, 1e6 * seconds["ours"], 1e6 * seconds["theirs"], share, 1e6 * host])
         del case
         torch.cuda.empty_cache()  # each graph has had a pool of its own

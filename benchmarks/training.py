@@ -3,6 +3,12 @@
 A step starts from given ids and weights and is called eagerly. It gives the gradients of the input, the routing
 weights and both expert weights. The dense bound is its six matrix products alone, as torch.bmm over even groups.
 
+    ours, grouped-mm, transformers, sonicmoe   that step
+    ours-layer, sonicmoe-layer, dmoe           with a router, and for dmoe the balancing loss too
+    dmoe-experts, dmoe-parts                   a dMoE's experts alone, and with its router's three products
+    ours-sorted, grouped-mm-sorted             on sorted rows: grouped_experts, and two torch._grouped_mm
+    ours-accumulated, ours-added               weight gradients into float32: AccumulatedWeight, and add_
+
     python -m benchmarks.training --json training.json
     python -m benchmarks.training --contenders ours bound --breakdown
     python -m benchmarks.training --contenders dmoe dmoe-parts
@@ -15,18 +21,20 @@ import argparse
 import gc
 import importlib.util
 import sys
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from . import _timing
+from . import _baseline, _timing
 from ._breakdown import breakdown
-from ._contenders import GIVEN_ROUTING, OWN_ROUTER, Contender, dense_products
-from ._workload import SHAPES, Shape, Workload
+from ._contenders import OURS, OWN_ROUTER, PEERS, Contender, Results, build, dense_products
+from ._workload import SHAPES, Shape, Workload, compare
 
-BUILDERS = {**GIVEN_ROUTING, **OWN_ROUTER}
 PACKAGES = {
     "grouped-mm": "triton",
+    "grouped-mm-sorted": "triton",
     "transformers": "transformers",
     "sonicmoe": "sonic-moe",
     "sonicmoe-layer": "sonic-moe",
@@ -34,9 +42,11 @@ PACKAGES = {
 TOLERANCE = 2e-2  # on the worst row; beyond it a contender computes something else
 
 # Heading, key and scale. "Held" is kept from forward to backward, and "peak" includes the output and the gradients.
+# The first two errors are of the worst row; the last is of the median row of the input's gradient.
 COLUMNS = [
     ("ms", "seconds", 1e3),
     ("over bound", "over_bound", 1),
+    ("over baseline", "over_baseline", 1),
     ("TFLOP/s", "flops", 1e-12),
     ("ns/token", "token_seconds", 1e9),
     ("graph ms", "graph_seconds", 1e3),
@@ -46,6 +56,7 @@ COLUMNS = [
     ("peak MiB", "peak_bytes", 2**-20),
     ("out error %", "output_error", 100),
     ("grad error %", "gradient_error", 100),
+    ("median grad x %", "median_error", 100),
 ]
 BREAKDOWN_COLUMNS = [
     ("us", "seconds", 1e6),
@@ -53,44 +64,51 @@ BREAKDOWN_COLUMNS = [
 ]
 
 
-def examine(contender: Contender, work: Workload) -> dict[str, Any]:
-    """Everything but the step's time."""
-
-    def allocated(statistic: str) -> int:
-        return torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"]
-
+def examine(contender: Contender, expected: Results) -> dict[str, Any]:
+    """The first call's cost, the memory and the errors."""
     first, second = _timing.wall_time(contender.step), _timing.wall_time(contender.step)
     gc.collect()  # a first call that compiled may have left its tensors in a cycle
-    torch.cuda.reset_peak_memory_stats()
-    before = allocated("current")
+    allocated = _timing.start_counting_memory()
     out = contender.forward()
-    held = allocated("current") - before - out.nbytes
+    held = allocated("current") - out.nbytes
     results = contender.backward(out)
-    peak = allocated("peak") - before
-    errors = work.errors(results)
-    del out, results
+    peak = allocated("peak")
+    errors = compare(contender.translate(results), expected)
     return {
-        "host_seconds": _timing.host_time(contender.step, rounds=5),
         "first_call_seconds": first - second,
         "held_bytes": held,
         "peak_bytes": peak,
-        "output_error": errors.pop("out"),
-        "gradient_error": max(errors.values(), default=None),
+        "output_error": errors.pop("out").max().item(),
+        "gradient_error": max(rows.max().item() for rows in errors.values()),
+        "median_error": errors["x"].median().item(),
     }
 
 
-def measure(work: Workload, names: list[str], rounds: int, graphs: bool) -> dict[str, dict[str, Any]]:
+def prepare(
+    work: Workload, names: Sequence[str], baseline: ModuleType | None
+) -> tuple[dict[str, _timing.Call], dict[str, dict[str, Any]]]:
+    """Each contender's step, and what `examine` finds."""
     steps: dict[str, _timing.Call] = {}
     results: dict[str, dict[str, Any]] = {}
-    _ = work.expected  # first, so that no contender pays for starting autograd and cuBLAS
+    # First, so that no contender pays for starting autograd and cuBLAS.
+    expected = {own_router: work.expected(own_router) for own_router in {name in OWN_ROUTER for name in names}}
     for name in names:
         if name == "bound":
             products = dense_products(work).values()
             steps[name], results[name] = lambda products=products: [product() for product in products], {}
-        else:
-            contender = BUILDERS[name](work)
-            steps[name], results[name] = contender.step, examine(contender, work)
-    del work.expected
+            continue
+        for label, contender in build(name, work, baseline).items():
+            steps[label], results[label] = contender.step, examine(contender, expected[name in OWN_ROUTER])
+    return steps, results
+
+
+def measure(
+    work: Workload, names: Sequence[str], baseline: ModuleType | None, rounds: int, graphs: bool
+) -> dict[str, dict[str, Any]]:
+    steps, results = prepare(work, names, baseline)
+    layers = {name: step for name, step in steps.items() if name != "bound"}
+    for name, seconds in _timing.host_times(layers, rounds=3).items():
+        results[name]["host_seconds"] = seconds
     times = _timing.take_turns(steps, rounds=rounds)
     for name, seconds in times.items():
         results[name].update(
@@ -98,6 +116,8 @@ def measure(work: Workload, names: list[str], rounds: int, graphs: bool) -> dict
         )
         if "bound" in times:
             results[name]["over_bound"] = seconds / times["bound"]
+        if name + _baseline.SUFFIX in times:
+            results[name]["over_baseline"] = seconds / times[name + _baseline.SUFFIX]
     if graphs:
         torch.cuda.empty_cache()  # graphs allocate from pools of their own
         for name, seconds in _timing.take_turns_in_graphs(steps, repeats=1, rounds=rounds).items():
@@ -111,10 +131,21 @@ def print_rows(title: str, rows: list[tuple[str, dict[str, Any]]], columns: list
     def cell(row: dict[str, Any], key: str, scale: float) -> object:
         if row.get(key) is None:
             return None
-        return f"{row[key] * scale:.3f}" if key == "over_bound" or scale == 1e3 else float(row[key] * scale)
+        return f"{row[key] * scale:.3f}" if key.startswith("over_") or scale == 1e3 else float(row[key] * scale)
 
     cells = [[name, *(cell(row, key, scale) for _, key, scale in columns)] for name, row in rows]
     _timing.print_table(["", *(heading for heading, _, _ in columns)], cells, title=title)
+
+
+def exit_if_wrong(runs: Sequence[dict[str, Any]]) -> None:
+    wrong = [
+        f"{name} on {run['name']}"
+        for run in runs
+        for name, result in run["contenders"].items()
+        if max(result.get("output_error", 0), result.get("gradient_error", 0)) > TOLERANCE
+    ]
+    if wrong:
+        sys.exit(f"More than {TOLERANCE:.0%} from float32 in some row: {'; '.join(wrong)}")
 
 
 def parse_shape(text: str) -> tuple[str, Shape]:
@@ -128,7 +159,7 @@ def parse_arguments() -> argparse.Namespace:
     peers = [name for name in ("transformers", "sonicmoe") if importlib.util.find_spec(name)]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--contenders", nargs="+", choices=["bound", *BUILDERS], default=["ours", "bound", "grouped-mm", *peers])
+    add("--contenders", nargs="+", choices=["bound", *OURS, *PEERS], default=["ours", "bound", "grouped-mm", *peers])
     add("--shapes", nargs="+", type=parse_shape, default=list(SHAPES.items()), help=f"T,H,F,E,K or {', '.join(SHAPES)}")
     add("--tokens", nargs="+", type=int, help="run each shape at these token counts, to see how it scales")
     add("--skewed", action="store_true", help="send half the slots to a tenth of the experts")
@@ -137,9 +168,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--breakdown", action="store_true", help="time each of our launches beside its floor")
     add("--rounds", type=int, default=7)
     add("--json", help="write the results to this file")
+    _baseline.add_option(parser)
     arguments = parser.parse_args()
-    if arguments.skewed and OWN_ROUTER.keys() & arguments.contenders:
-        parser.error(f"--skewed cannot steer the routers of {', '.join(OWN_ROUTER)}")
+    if arguments.skewed and OWN_ROUTER.intersection(arguments.contenders):
+        parser.error(f"--skewed cannot steer the routers of {', '.join(sorted(OWN_ROUTER))}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")
     return arguments
@@ -149,16 +181,17 @@ def main() -> None:
     arguments = parse_arguments()
     names = arguments.contenders
     packages = sorted({PACKAGES[name] for name in names if name in PACKAGES})
-    routing = "router" if OWN_ROUTER.keys() & names else "skewed" if arguments.skewed else "uneven"
+    routing = "router" if OWN_ROUTER.intersection(names) else "skewed" if arguments.skewed else "uneven"
     _timing.print_environment(*packages)
     runs = []
     for name, shape in arguments.shapes:
         for tokens in arguments.tokens or [shape.tokens]:
             shape = shape._replace(tokens=tokens)
-            results = measure(Workload(shape, routing, arguments.transposed), names, arguments.rounds, arguments.graphs)
+            work = Workload(shape, routing, arguments.transposed)
+            results = measure(work, names, arguments.baseline, arguments.rounds, arguments.graphs)
             runs.append({"name": name, "shape": shape._asdict(), "contenders": results})
             print_rows(f"{name}: (T, H, F, E, K) = {tuple(shape)}, routing: {routing}", list(results.items()), COLUMNS)
-            if "grouped-mm" in names:
+            if "triton" in packages:
                 torch.compiler.reset()  # dynamo keeps only a few shapes of one function
 
     if arguments.breakdown:  # last, since launches are slower once the profiler has run
@@ -175,14 +208,7 @@ def main() -> None:
     if arguments.json:
         summary = {"routing": routing, "transposed": arguments.transposed, "runs": runs}
         _timing.write_json(arguments.json, summary, *packages)
-    wrong = [
-        f"{name} on {run['name']}"
-        for run in runs
-        for name, result in run["contenders"].items()
-        if max(result.get("output_error", 0), result.get("gradient_error") or 0) > TOLERANCE
-    ]
-    if wrong:
-        sys.exit(f"More than {TOLERANCE:.0%} from float32 in some row: {', '.join(wrong)}")
+    exit_if_wrong(runs)
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ def report(
         [name, 1e3 * time, f"{time / baseline:.3f}", peaks[name] / 2**30, differences.get(name)]
         for name, time in seconds.items()
     ]
-    _timing.print_table(["", "ms", "over the first", "peak GiB", f"differs from {same[0]}"], rows, title=title)
+    _timing.print_table(["", "ms", "over the first", "peak GiB", f"output against {same[0]}"], rows, title=title)
     for name in steps if args.profile else ():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             steps[name]()

@@ -1,10 +1,16 @@
-"""What the training benchmarks time must be the layer that they claim, so each runs here on a small shape."""
+"""What the benchmarks time must be the layer that they claim, so each runs here on a small shape."""
+
+import argparse
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks import _timing, _workload, sweep, training
-from benchmarks._workload import Shape, Workload
+import megablocks
+from benchmarks import _baseline, _contenders, _timing, _workload, decode, host, sweep, training
+from benchmarks._workload import Shape, Workload, compare
 
 SHAPE = Shape(133, 64, 32, 8, 2)
 
@@ -12,17 +18,77 @@ SHAPE = Shape(133, 64, 32, 8, 2)
 @pytest.fixture(autouse=True)
 def small_and_untimed(monkeypatch, device):
     monkeypatch.setattr(_workload, "DEVICE", device)
-    monkeypatch.setattr(_timing, "take_turns", lambda contenders, rounds: dict.fromkeys(contenders, 1.0))
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    if device.type == "cpu":
+        for timer in ("take_turns", "take_turns_in_graphs", "host_times"):
+            monkeypatch.setattr(_timing, timer, lambda contenders, **options: dict.fromkeys(contenders, 1.0))
+        monkeypatch.setattr(_timing, "wall_time", lambda call: float(bool(call())))
+        monkeypatch.setattr(_timing, "launches", lambda call, repeats: [call()] * repeats)
+        monkeypatch.setattr(_timing, "start_counting_memory", lambda: lambda statistic: 0)
 
 
-@pytest.mark.parametrize("name", [name for name in training.BUILDERS if not name.startswith("sonicmoe")])
-def test_contender_matches_float32(name):
-    if name == "transformers":
-        pytest.importorskip(name)
-    work = Workload(SHAPE, "router")
-    errors = work.errors(training.BUILDERS[name](work).step())
-    assert "out" in errors and max(errors.values()) < training.TOLERANCE
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    """A copy of the package's Python, in another operator namespace."""
+    folder = tmp_path_factory.mktemp("baseline") / "megablocks"
+    shutil.copytree(Path(megablocks.__file__).parent, folder, ignore=shutil.ignore_patterns("*.so"))
+    ops = folder / "_ops.py"
+    ops.write_text(ops.read_text().replace('"_megablocks"', '"_megablocks_baseline"'))
+    yield _baseline.load(str(folder))
+    for name in [name for name in sys.modules if name.startswith("megablocks_baseline")]:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("name", [*_contenders.OURS, *_contenders.PEERS])
+def test_every_gradient_of_a_contender_matches_float32(name):
+    if name.startswith(("transformers", "sonicmoe")):
+        pytest.importorskip(name.removesuffix("-layer"))
+    result = training.measure(Workload(SHAPE, "router"), [name], None, rounds=1, graphs=False)[name]
+    assert 0 < result["output_error"] < training.TOLERANCE and 0 < result["gradient_error"] < training.TOLERANCE
+
+
+@pytest.mark.parametrize("own_router", [False, True])
+def test_a_gradient_that_cannot_be_matched_is_an_error(own_router):
+    expected = Workload(SHAPE, "router").expected(own_router)
+    assert set(expected) == {"out", "x", "router" if own_router else "expert_weights", "w_up", "w_down"}
+    missing = {name: tensor for name, tensor in expected.items() if name != "w_up"}
+    for results in (missing, {**expected, "w1": expected["w_up"]}, {**expected, "w_up": expected["w_up"][:1]}):
+        with pytest.raises(ValueError, match="results: expected"):
+            compare(results, expected)
+
+
+def test_float32_results_do_not_depend_on_the_size_of_a_part(monkeypatch):
+    work = Workload(SHAPE)
+    whole = work.expected()
+    monkeypatch.setattr(_workload, "_PART", 50)
+    assert max(rows.max() for rows in compare(work.expected(), whole).values()) < 1e-5
+
+
+def test_sonicmoes_order_of_rows_is_undone():
+    w_up = Workload(SHAPE).w_up
+    interleaved = _contenders._interleaved(w_up)
+    assert torch.equal(interleaved[:, 1], w_up[:, SHAPE.features])
+    assert torch.equal(_contenders._from_interleaved({"w_up": interleaved})["w_up"], w_up)
+
+
+def test_host_time_of_two_builds(baseline):
+    results = host.measure(Workload(SHAPE, "router"), baseline, rounds=1)
+    assert set(results) == {"dense", *(name + suffix for name in host.CONTENDERS for suffix in ("", ", baseline"))}
+    training.exit_if_wrong([{"name": "small", "contenders": results}])
+    twin = _contenders.build("ours", Workload(SHAPE), baseline)["ours, baseline"]
+    assert twin.forward.func is baseline.functional.moe_experts is not megablocks.functional.moe_experts
+
+
+@pytest.mark.parametrize(
+    "storage, others", [("bfloat16", ["dmoe", "dmoe, baseline", "grouped-mm"]), ("mxfp4", ["ours, bfloat16"])]
+)
+@torch.no_grad()
+def test_decoding_layers_match_float32(monkeypatch, baseline, storage, others):
+    monkeypatch.setattr(_timing, "take_turns_in_graphs", lambda contenders, rounds: dict.fromkeys(contenders, 1.0))
+    arguments = argparse.Namespace(tokens=[3], rounds=1, no_peer=False, dmoe=True, invariant=True, baseline=baseline)
+    rows = list(decode.measure(Workload(SHAPE, "router"), storage, 1e12, arguments))
+    assert {row[0] for row in rows} == {"ours", "ours, baseline", decode.INVARIANT, *others}
+    assert all(len(row) == len(decode.HEADER) and 0 < row[-1] < 100 * training.TOLERANCE for row in rows)
 
 
 def test_sweep_compares_like_with_like():
