@@ -1,25 +1,16 @@
-"""Float64 formulas for the experts, which share no code with the package, and a check that locates a fault."""
+"""What the experts' tests share: where a case runs, the activations' formulas, and a check that locates a fault."""
 
 import itertools
-import math
 
 import pytest
 import torch
 
+from benchmarks._formula import FORMULAS, activate  # noqa: F401
 from tests.checks import TOLERANCE, row_errors
 
 # A `kernel_device` each, for tests that pair them with cases of their own.
 CPU, CUDA = ("cpu", []), ("cuda", [pytest.mark.gpu])
 TRITON = ("triton", [pytest.mark.gpu] if torch.cuda.is_available() else [])
-
-FORMULAS = {
-    "identity": lambda x: x,
-    "silu": lambda x: x / (1 + torch.exp(-x)),
-    "gelu": lambda x: x * torch.special.erfc(-x / math.sqrt(2)) / 2,
-    "gelu_tanh": lambda x: x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
-    "relu": lambda x: x * (x > 0),
-    "relu2": lambda x: x * x * (x > 0),
-}
 
 
 def on(places, cases):
@@ -30,21 +21,6 @@ def on(places, cases):
         for name in names
     ]
     return pytest.mark.parametrize("kernel_device, case", params, indirect=["kernel_device"])
-
-
-def activate(preact, function, gate):
-    """`function` is a name in FORMULAS, a callable, or (alpha, limit) for the clamped SwiGLU."""
-    function = FORMULAS.get(function, function) if isinstance(function, str) else function
-    if gate is None:
-        return function(preact)
-    half = preact.shape[-1] // 2
-    gate, up = (preact[:, ::2], preact[:, 1::2]) if gate == "interleaved" else (preact[:, :half], preact[:, half:])
-    if callable(function):
-        return function(gate) * up
-    alpha, limit = function
-    gate = torch.where(gate > limit, limit, gate)
-    up = torch.where(up.abs() > limit, limit * up.detach().sign(), up)
-    return (up + 1) * gate / (1 + torch.exp(-alpha * gate))
 
 
 def column_major(weight):

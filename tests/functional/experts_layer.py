@@ -2,9 +2,10 @@
 
 import torch
 
+from benchmarks._formula import routed_experts
 from megablocks.functional import ClampedSwiGLU, moe_experts
 from tests.checks import TOLERANCE, dirty_memory
-from tests.expert_checks import activate, assert_located
+from tests.expert_checks import assert_located
 
 
 def make_layer(
@@ -42,22 +43,11 @@ def make_layer(
     return layer
 
 
-def formula(
-    x, expert_ids, expert_weights, w_up, w_down, w_gate=None, up_bias=None, down_bias=None, activation="silu", gate=None
-):
+def formula(*args, activation="silu", **options):
+    """`moe_experts` in float64."""
     if isinstance(activation, ClampedSwiGLU):
         activation = (activation.alpha, activation.limit)
-    out = torch.zeros_like(x, dtype=torch.float64)
-    gates, up_biases, down_biases = ([None] * len(w_up) if t is None else t for t in (w_gate, up_bias, down_bias))
-    for expert, (w1, v1, b1, w2, b2) in enumerate(zip(gates, w_up, up_biases, w_down, down_biases)):
-        tokens, choices = (expert_ids.long() == expert).nonzero().T
-        rows = x[tokens].double()
-        preact = rows @ v1.double().T + (0 if b1 is None else b1)
-        if w1 is not None:
-            preact, gate = torch.cat([rows @ w1.double().T, preact], 1), "concatenated"
-        rows = activate(preact, activation, gate) @ w2.double().T + (0 if b2 is None else b2)
-        out = out.index_add(0, tokens, rows * expert_weights[tokens, choices, None])
-    return out
+    return routed_experts(*args, activation=activation, **options)
 
 
 def step(layer, grad=None, *, function=moe_experts, trained=None):

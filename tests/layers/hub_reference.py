@@ -1,4 +1,4 @@
-"""gpt-oss's block in float64, every expert for every token, and hub layers over plain tensors."""
+"""gpt-oss's block in float64, and hub layers over plain tensors."""
 
 import types
 
@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks._formula import routed_experts
 from megablocks import layers
 from tests.checks import assert_rows_close
+from tests.layers.reference import drop_overflow
 
 H, FEATURES, E, K = 64, 32, 4, 2
 EXPERT_TENSORS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
@@ -43,13 +45,10 @@ def reference(layer, x, alpha=1.0, limit=7.0, norm=None, uniform=False, capacity
         weights = weights / weights.norm(norm, -1, keepdim=True)
     if uniform:
         ids = torch.arange(ids.numel(), device=x.device).view_as(ids) % len(w1)
-    chosen = F.one_hot(ids, len(w1))
     if capacity is not None:
-        chosen = chosen * (chosen.flatten(0, 1).cumsum(0) <= capacity).view_as(chosen)
-    preact = tokens.double() @ w1 + b1[:, None]
-    gate, up = preact[..., 0::2].clamp(max=limit), preact[..., 1::2].clamp(-limit, limit)
-    rows = ((up + 1) * gate * torch.sigmoid(alpha * gate)) @ w2 + b2[:, None]
-    return torch.einsum("te,eth->th", (chosen * weights[..., None]).sum(1), rows).view(x.shape), weights
+        ids = drop_overflow(ids, len(w1), capacity)
+    options = {"up_bias": b1, "down_bias": b2, "activation": (alpha, limit), "gate": "interleaved"}
+    return routed_experts(tokens, ids, weights, w1.mT, w2.mT, **options).view(x.shape), weights
 
 
 def step(call, x, tensors):

@@ -2,6 +2,7 @@
 
 import torch
 
+from benchmarks._formula import routed_experts
 from megablocks import Arguments, dMoE
 from megablocks.layers import moe, router
 from tests.checks import assert_rows_close
@@ -29,13 +30,26 @@ def clear_losses():
     router.clear_router_zloss()
 
 
-def expert(state, args, e, x):
+def experts(state, args, x, ids, weights):
+    """`MoE` stores `w1` as [E, H, F]. The other matrices are [E, F, H], or that flattened. `w1` is activated."""
     w1, w2, v1 = (state.get(f"experts.mlp.{name}") for name in ("w1", "w2", "v1"))
-    if w1.dim() == 3:
-        return args.activation_fn(x @ w1[e]) @ w2[e]
-    rows = slice(e * args.ffn_hidden_size, (e + 1) * args.ffn_hidden_size)
-    hidden = args.activation_fn(x @ w1[rows].T)
-    return (hidden if v1 is None else hidden * (x @ v1[rows].T)) @ w2[rows]
+    shape = (-1, args.ffn_hidden_size, args.hidden_size)
+    w1 = w1.mT if w1.dim() == 3 else w1.view(shape)
+    w_gate, w_up = (None, w1) if v1 is None else (w1, v1.view(shape))
+    options = {"w_gate": w_gate, "activation": args.activation_fn, "gate": None, "dtype": x.dtype}
+    return routed_experts(x, ids, weights, w_up, w2.view(shape).mT, **options)
+
+
+def expert(state, args, e, x):
+    return experts(state, args, x, torch.full((len(x), 1), e, device=x.device), x.new_ones(len(x), 1))
+
+
+def drop_overflow(ids, count, capacity):
+    """Skips each of `count` experts' slots after its first `capacity`."""
+    ids = ids.clone()
+    for e in range(count):
+        ids[(ids == e).nonzero()[capacity:].unbind(1)] = -1
+    return ids
 
 
 def shared_expert(state, args, x):
@@ -53,11 +67,9 @@ def layer_output(state, args, x, ids, capacity=0):
     weights = (tokens @ state["router.layer.weight"].T).softmax(1).gather(1, ids.clamp(0, args.moe_num_experts - 1))
     if args.moe_normalize_expert_weights:
         weights = weights / weights.norm(p=float(args.moe_normalize_expert_weights), dim=1, keepdim=True)
-    out = torch.zeros_like(tokens)
-    for e in range(args.moe_num_experts):
-        t, k = (ids == e).nonzero()[: capacity or None].unbind(1)
-        out = out.index_add(0, t, weights[t, k, None] * expert(state, args, e, tokens[t]))
-    out = out + state.get("experts.bias", 0)
+    if capacity:
+        ids = drop_overflow(ids, args.moe_num_experts, capacity)
+    out = experts(state, args, tokens, ids, weights) + state.get("experts.bias", 0)
     if args.shared_expert:
         shared, k = shared_expert(state, args, tokens), args.moe_top_k
         out = (shared + k * out) / (k + 1) if args.shared_expert_weighted_sum else shared + out
