@@ -13,6 +13,7 @@ from benchmarks import _baseline, _contenders, _timing, _workload, decode, host,
 from benchmarks._workload import Shape, Workload, compare
 
 SHAPE = Shape(133, 64, 32, 8, 2)
+on_cpu = pytest.mark.parametrize("device", [torch.device("cpu")], ids=str)  # on a GPU the baseline would compile Triton
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +72,7 @@ def test_sonicmoes_order_of_rows_is_undone():
     assert torch.equal(_contenders._from_interleaved({"w_up": interleaved})["w_up"], w_up)
 
 
+@on_cpu
 def test_host_time_of_two_builds(baseline):
     results = host.measure(Workload(SHAPE, "router"), baseline, rounds=1)
     assert set(results) == {"dense", *(name + suffix for name in host.CONTENDERS for suffix in ("", ", baseline"))}
@@ -79,12 +81,12 @@ def test_host_time_of_two_builds(baseline):
     assert twin.forward.func is baseline.functional.moe_experts is not megablocks.functional.moe_experts
 
 
+@on_cpu
 @pytest.mark.parametrize(
     "storage, others", [("bfloat16", ["dmoe", "dmoe, baseline", "grouped-mm"]), ("mxfp4", ["ours, bfloat16"])]
 )
 @torch.no_grad()
-def test_decoding_layers_match_float32(monkeypatch, baseline, storage, others):
-    monkeypatch.setattr(_timing, "take_turns_in_graphs", lambda contenders, rounds: dict.fromkeys(contenders, 1.0))
+def test_decoding_layers_match_float32(baseline, storage, others):
     arguments = argparse.Namespace(tokens=[3], rounds=1, no_peer=False, dmoe=True, invariant=True, baseline=baseline)
     rows = list(decode.measure(Workload(SHAPE, "router"), storage, 1e12, arguments))
     assert {row[0] for row in rows} == {"ours", "ours, baseline", decode.INVARIANT, *others}
