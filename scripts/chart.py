@@ -1,6 +1,6 @@
 """Draws the JSON of benchmarks/training.py as an SVG chart: the throughput of each contender on each shape.
 
-    python -m scripts.chart training.json --output docs/training.svg
+    python -m scripts.chart training.json --output training.svg
 
 A shape that several files have is drawn from the last alone, since times compare only within one run.
 """
