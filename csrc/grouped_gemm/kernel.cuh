@@ -72,7 +72,8 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Ep
   Mailbox mailbox(shared);
   Ring<kStages> ring;
   Drain<T, Epilogue> drain(params, shared, warp);
-  float accumulators[128];
+  // A tile's first wgmma ignores these zeros. Without them, ptxas before 12.9 serialises every wgmma (C7515).
+  float accumulators[128] = {};
 
   Tile tile;
   for (bool more = mailbox.receive(tile);;) {
