@@ -27,9 +27,9 @@ def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """(blocks, scales) for `matrix` [..., in]: the smallest scales that clip nothing, and the nearest codes."""
     values = matrix.float().unflatten(-1, (matrix.shape[-1] // BLOCK, BLOCK))
     largest = values.abs().amax(-1)
-    fraction, exponent = torch.frexp(largest)  # 6, the largest code, is 0.75 * 2^3
-    scales = (exponent + (fraction > 0.75) + (_SCALE_BIAS - 3)).clamp(min=0)
-    scales = scales.masked_fill(largest == 0, 0).masked_fill(~largest.isfinite(), _NAN_SCALE).to(torch.uint8)
+    # A scale is biased as float32's exponent is. 6, the largest code, is 1.5 * 2^2: a mantissa above 1.5 carries.
+    scales = (((largest.view(torch.int32) + (2**22 - 1)) >> 23) - 2).clamp(min=0)
+    scales = scales.masked_fill(~largest.isfinite(), _NAN_SCALE).to(torch.uint8)
 
     scaled = values.abs() / _scale_values(scales)[..., None]
     codes = 8 * values.signbit().to(torch.uint8)

@@ -13,7 +13,8 @@ def group_offsets(sizes: Tensor, rows: int, out: Tensor | None) -> Tensor:
     """Also zeroes the spare rows of `out` [rows, N]. Bad sizes fail an assertion, and no offset passes `rows`."""
     sizes = sizes.long()
     ends = torch.where((sizes < 0) | (sizes > rows), rows + 1, sizes).cumsum(0)
-    torch._assert_async(ends[-1] <= rows, "batch_sizes: expected sizes of 0 or more that sum to at most the rows of a")
+    fit = (ends[-1] <= rows).to("cpu" if sizes.is_mps else sizes.device)  # MPS has no assertions in torch 2.10
+    torch._assert_async(fit, "batch_sizes: expected sizes of 0 or more that sum to at most the rows of a")
     offsets = F.pad(ends.clamp(max=rows).int(), (1, 0))
     if out is not None:
         clear_spare_rows(out, offsets)

@@ -15,4 +15,10 @@ def wide(dtype: torch.dtype) -> tl.dtype:
 
 def dot_precision(dtype: torch.dtype) -> str:
     """TF32 exactly where torch.matmul would use it."""
-    return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed and _has_tf32() else "ieee"
+
+
+def _has_tf32() -> bool:
+    """Of AMD's cards only the MI300 series does, and Triton refuses it for the others."""
+    return not torch.version.hip or torch.cuda.get_device_properties().gcnArchName.startswith("gfx942")
