@@ -24,6 +24,13 @@ def _default_device() -> tuple[torch.device, str]:
     return torch.device("cpu"), "CPU"
 
 
+def _library(device: torch.device) -> str:
+    if not dispatch.has_compiled_library():
+        return "not compiled"
+    reason = dispatch.why_not_cuda(device) if device.type == "cuda" else None
+    return f"cannot run on this GPU. {reason}" if reason else "loaded"
+
+
 def _implementations(device: torch.device) -> Iterator[tuple[str, ModuleType]]:
     for module in pkgutil.iter_modules(reference.__path__):
         if module.name == "grouped_gemm":  # the one choice that depends on the operands
@@ -39,7 +46,7 @@ def main() -> None:
         "megablocks": __version__,
         "Python": platform.python_version(),
         "torch": torch.__version__,
-        "CUDA library": "loaded" if dispatch.has_compiled_library() else "not compiled",
+        "CUDA library": _library(device),
         "device": description,
         "": "",
         **{name: _BACKEND_NAMES[module.__name__.split(".")[-2]] for name, module in _implementations(device)},

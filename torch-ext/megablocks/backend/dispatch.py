@@ -67,6 +67,27 @@ def has_compiled_library() -> bool:
     return hasattr(ops, "cuda_library")
 
 
+def why_not_cuda(device: torch.device) -> str | None:
+    """What keeps the compiled library from running on this GPU, with the remedy. None if it runs."""
+    if torch.version.hip is not None:
+        return "It is for NVIDIA GPUs alone."
+    if not has_compiled_library():
+        return "On an NVIDIA GPU from Ampere on, install megablocks again with nvcc on PATH."
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "It needs Ampere or later."
+    # One small launch, unseen by whatever traces the caller. Only the driver knows which code it can load.
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        offsets = torch.empty(1, dtype=torch.int32, device=device)
+        try:
+            ops.cuda_send_offsets([0], offsets)
+        except RuntimeError as error:
+            return (
+                f"The driver refused it ({error}). Update the driver, or install megablocks again with an nvcc that "
+                "knows this GPU and is no newer than the CUDA version that nvidia-smi shows."
+            )
+    return None
+
+
 def _layout(operand: Tensor) -> _Layout:
     return operand.dtype, operand.data_ptr() % 16, operand.shape, operand.stride()
 
@@ -110,9 +131,9 @@ def _candidates(device: torch.device) -> tuple[str, ...]:
         return ("metal", "reference")
     if device.type != "cuda":
         return ("reference",)
-    if torch.version.hip is None and has_compiled_library() and torch.cuda.get_device_capability(device) >= (8, 0):
+    if (reason := why_not_cuda(device)) is None:
         return ("cuda", "triton", "reference")
-    _warn_once()
+    _warn_once(reason)
     return ("triton", "reference")
 
 
@@ -122,9 +143,9 @@ def _best_on_gpu(index: int) -> str:
 
 
 @functools.cache
-def _warn_once() -> None:
+def _warn_once(reason: str) -> None:
     warnings.warn(
         "megablocks has no compiled CUDA library for this GPU, so it runs its slower Triton and PyTorch "
-        "code. On an NVIDIA GPU from Ampere on, install it again with nvcc on PATH.",
+        f"code. {reason}",
         stacklevel=2,
     )
