@@ -13,7 +13,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,17 +31,21 @@ LIBRARY_NAME = "libmegablocks.so"
 NAMESPACE = "_megablocks"
 
 _FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xptxas=-v", "-Xfatbin=-compress-all")
+_FIRST_FOR_BLACKWELL = (12, 8)
+
+Version = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Unit:
-    """One source file with its flags. Its object and the compiler's log lie under OBJECTS."""
+    """One source file with its flags, for one release of nvcc. Its object and the compiler's log lie under OBJECTS."""
 
     source: str
     flags: tuple[str, ...]
+    cuda: Version
 
     def output(self, suffix: str) -> Path:
-        variant = _digest(*self.flags, os.environ.get("NVCC_APPEND_FLAGS", ""))[:8]
+        variant = _digest(str(self.cuda), *self.flags, os.environ.get("NVCC_APPEND_FLAGS", ""))[:8]
         return OBJECTS / f"{self.source}.{variant}{suffix}"
 
 
@@ -56,15 +60,19 @@ def find_nvcc() -> str | None:
     home = os.environ.get("CUDA_HOME")
     nvcc = (home and shutil.which("nvcc", path=os.path.join(home, "bin"))) or shutil.which("nvcc")
     oldest = manifest()["general"]["cuda"]["minver"]
-    if nvcc is None or cuda_version(nvcc) < tuple(map(int, oldest.split("."))):
+    if nvcc is None or cuda_version(nvcc) < _version(oldest):
         print(f"No nvcc {oldest} or later: megablocks will run its Triton and PyTorch code.", file=sys.stderr)
         return None
     return nvcc
 
 
-def cuda_version(nvcc: str) -> tuple[int, int]:
-    major, minor = re.findall(r"release (\d+)\.(\d+)", _run(nvcc, "--version"))[0]
-    return int(major), int(minor)
+def cuda_version(nvcc: str) -> Version:
+    return _version(_run(nvcc, "--version").partition("release")[2])
+
+
+def performance_losses(log: str) -> list[str]:
+    """ptxas reports serialised wgmma and an ignored setmaxnreg as "info", and not as warnings."""
+    return re.findall(r".*(?:Potential Performance Loss|instructions are serialized).*", log)
 
 
 def copy_shaders(package: Path) -> None:
@@ -77,21 +85,30 @@ def copy_shaders(package: Path) -> None:
                 shutil.copy(ROOT / source, directory)
 
 
-def units(namespace: str = NAMESPACE, kernels: Sequence[str] = ()) -> Iterator[Unit]:
+def units(cuda: Version, namespace: str = NAMESPACE, kernels: Sequence[str] = ()) -> Iterator[Unit]:
     """What to compile: the registration, and the named `[kernel.*]` tables (by default all CUDA ones)."""
     tables = manifest()
-    yield from _units(tables["torch"], [f"-DTORCH_EXTENSION_NAME={namespace}"])
+    yield from _units(cuda, tables["torch"], [f"-DTORCH_EXTENSION_NAME={namespace}"])
     for name in kernels or tables["kernel"]:
         table = tables["kernel"][name]
         if table["language"] == "cpp-cuda":
-            yield from _units(table, [*table.get("cuda-flags", ()), *_gencode(table["cuda-capabilities"])])
+            yield from _units(cuda, table, [*table.get("cuda-flags", ()), *_gencode(cuda, table["cuda-capabilities"])])
+
+
+def compile_units(nvcc: str, wanted: Iterable[Unit]) -> list[Path]:
+    """The objects, up to date. A loss of performance is printed on every build, also where the object is kept."""
+    compiler = _run(nvcc, "--version")
+    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
+        objects = list(pool.map(lambda unit: _compile(nvcc, compiler, unit), wanted))
+    for target in objects:
+        for loss in performance_losses((ROOT / target).with_suffix(".log").read_text()):
+            print(loss, file=sys.stderr)
+    return objects
 
 
 def build_library(nvcc: str, directory: Path, namespace: str = NAMESPACE, kernels: Sequence[str] = ()) -> Path:
     """Writes the library into `directory`, with its operators in `torch.ops.<namespace>`."""
-    compiler = _run(nvcc, "--version")
-    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
-        objects = list(pool.map(lambda unit: _compile(nvcc, compiler, unit), units(namespace, kernels)))
+    objects = compile_units(nvcc, units(cuda_version(nvcc), namespace, kernels))
 
     # The library must name libtorch.so as a dependency to see torch's symbols. An empty one does for linking.
     stub = OBJECTS / "libtorch.so"
@@ -103,17 +120,21 @@ def build_library(nvcc: str, directory: Path, namespace: str = NAMESPACE, kernel
     return library
 
 
-def _units(table: dict[str, Any], flags: Sequence[str]) -> Iterator[Unit]:
+def _units(cuda: Version, table: dict[str, Any], flags: Sequence[str]) -> Iterator[Unit]:
     includes = [f"-I{directory}" for directory in table["include"]]
     for source in table["src"]:
         if source.endswith((".cu", ".cpp")):
-            yield Unit(source, (*_FLAGS, *includes, *flags))
+            yield Unit(source, (*_FLAGS, *includes, *flags), cuda)
 
 
-def _gencode(capabilities: Sequence[str]) -> Iterator[str]:
-    """Machine code for each capability, and PTX for "+PTX". MEGABLOCKS_CUDA_ARCH=9.0 keeps that one alone."""
-    only = os.environ.get("MEGABLOCKS_CUDA_ARCH", "")
-    for capability in [each for each in capabilities if each.startswith(only)] or capabilities:
+def _gencode(cuda: Version, capabilities: Sequence[str]) -> Iterator[str]:
+    """Machine code for each capability that this nvcc knows, and PTX for "+PTX".
+
+    MEGABLOCKS_CUDA_ARCH="8.0 9.0" keeps those alone, in each table that has one of them.
+    """
+    known = [each for each in capabilities if _version(each) < (10, 0) or cuda >= _FIRST_FOR_BLACKWELL]
+    only = tuple(os.environ.get("MEGABLOCKS_CUDA_ARCH", "").split())
+    for capability in [each for each in known if each.startswith(only)] or known:
         number = capability.removesuffix("+PTX").replace(".", "")
         ptx = f",compute_{number}" if capability.endswith("+PTX") else ""
         yield f"-gencode=arch=compute_{number},code=[sm_{number}{ptx}]"
@@ -141,6 +162,11 @@ def _fingerprint(compiler: str, rule: Path) -> str:
     return _digest(compiler, *(source.read_text() if source.exists() else "" for source in sources))
 
 
+def _version(text: str) -> Version:
+    major, minor = re.findall(r"(\d+)\.(\d+)", text)[0]
+    return int(major), int(minor)
+
+
 def _digest(*texts: str) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 
@@ -156,6 +182,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="*", help="build only these [kernel.*] tables of build.toml")
     kernels = parser.parse_args().kernels
+    if kernels and "routing" not in kernels:
+        kernels.append("routing")  # dispatch.py launches one of its kernels to learn whether the library runs
     nvcc = find_nvcc()
     if nvcc is not None:
         print(build_library(nvcc, PACKAGE, kernels=kernels).relative_to(ROOT))

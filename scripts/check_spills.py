@@ -1,5 +1,5 @@
 """Fails when ptxas spilled registers in a GEMM or decoding kernel, serialised wgmma, or made the grouped GEMM's main
-loop divergent. Reads what `make lib` left, and disassembles it with the tools that Triton ships.
+loop divergent. Compiles what `make lib` has not left for this nvcc, and disassembles with the tools that Triton ships.
 """
 
 from __future__ import annotations
@@ -10,15 +10,15 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from scripts.build_library import ROOT, units
+from scripts.build_library import ROOT, compile_units, cuda_version, find_nvcc, performance_losses, units
 
 
 def faults(log: str) -> Iterator[str]:
-    """The faults in the output of `ptxas -v`. Serialised wgmma and an ignored setmaxnreg are both "losses"."""
+    """The faults in the output of `ptxas -v`."""
     for function, report in re.findall(r"Function properties for (\S+)\n\s*(.*)", log):
         if re.search(r"\b[1-9]\d* bytes spill", report):
             yield f"{function}: {report}"
-    yield from re.findall(r".*(?:Potential Performance Loss|instructions are serialized).*", log)
+    yield from performance_losses(log)
 
 
 def divergent_loops(sass: str) -> Iterator[str]:
@@ -40,16 +40,20 @@ def disassemble(path: Path) -> str:
 
 
 def main() -> None:
-    checked = [unit for unit in units() if unit.source.startswith(("csrc/grouped_gemm/", "csrc/decode/"))]
-    if not checked or not all((ROOT / unit.output(".log")).exists() for unit in checked):
-        raise SystemExit("The Hopper GEMM has not been compiled: run `make lib`, with nvcc on PATH.")
+    nvcc = find_nvcc()
+    if nvcc is None:
+        raise SystemExit("This check needs nvcc.")
+    cuda = cuda_version(nvcc)
+    checked = [unit for unit in units(cuda) if unit.source.startswith(("csrc/grouped_gemm/", "csrc/decode/"))]
+    compile_units(nvcc, checked)
     log = "\n".join((ROOT / unit.output(".log")).read_text() for unit in checked)
     sass = "\n".join(disassemble(ROOT / unit.output(".o")) for unit in checked if "grouped_gemm" in unit.source)
     if "HGMMA" not in sass:
         raise SystemExit("The disassembly of the Hopper GEMM has no wgmma.")
     if found := [*faults(log), *divergent_loops(sass)]:
         raise SystemExit("\n".join(found))
-    print(f"{log.count('Compiling entry function')} kernels: no spills, no serialised wgmma, no divergent main loop")
+    kernels = log.count("Compiling entry function")
+    print(f"nvcc {cuda[0]}.{cuda[1]}, {kernels} kernels: no spills, no serialised wgmma, no divergent main loop")
 
 
 if __name__ == "__main__":

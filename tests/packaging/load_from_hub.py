@@ -1,5 +1,6 @@
 """Run by test_hub.py with a repository and a version of `kernels`: loads each variant beside the plain package."""
 
+import importlib
 import json
 import sys
 import warnings
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import kernels
 import torch
+from exported_names import missing_names
 
 import megablocks
 
@@ -29,8 +31,13 @@ assert kernels.__version__.startswith(version), kernels.__version__
 with warnings.catch_warnings():
     warnings.simplefilter("error")
     hub = kernels.get_local_kernel(repository)
-    assert kernels.get_kernel("kernels-community/megablocks", version=1) is hub
+    for asked in (1, 2):  # transformers asks for 1, and LOCAL_KERNELS serves any
+        assert kernels.get_kernel("kernels-community/megablocks", version=asked) is hub
+assert not missing_names(hub), missing_names(hub)
 assert hub.dMoE is not megablocks.dMoE and hub.layers.MegaBlocksMoeMLP and hub.layers.CPUMegaBlocksMoeMLP
+
+shaders = importlib.import_module(f"{hub.__name__}.backend.metal._shaders")
+assert "kernel void" in shaders.source("attention")
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.testing.assert_close(train_step(hub, device), train_step(megablocks, device))

@@ -22,28 +22,70 @@ def needs(program):
     return pytest.mark.skipif(shutil.which(program) is None, reason=f"needs {program}")
 
 
+def gencode(cuda):
+    found = [unit for unit in units(cuda) if unit.source.endswith(".cu")]
+    return {unit.source: [flag for flag in unit.flags if flag.startswith("-gencode")] for unit in found}
+
+
 def sources_on_disk():
     found = [*(ROOT / "csrc").rglob("*"), *(ROOT / "torch-ext").glob("*.cpp"), *(ROOT / "torch-ext/binding").iterdir()]
     return sorted(path.relative_to(ROOT).as_posix() for path in found if path.is_file())
 
 
 def test_build_toml_lists_every_source_once():
-    tables = [manifest()["torch"], *manifest()["kernel"].values()]
+    tables = [manifest()["torch"], *(table for name, table in manifest()["kernel"].items() if name != "cpu")]
     assert sorted(source for table in tables for source in table["src"]) == sources_on_disk()
 
 
 def test_the_wheel_compiles_what_build_toml_lists():
-    assert sorted(unit.source for unit in units()) == [s for s in sources_on_disk() if s.endswith((".cu", ".cpp"))]
+    compiled = sorted(unit.source for unit in units((13, 0)))
+    assert compiled == [source for source in sources_on_disk() if source.endswith((".cu", ".cpp"))]
 
 
-def test_hopper_code_is_sm_90a_and_the_rest_runs_from_sm_80_on(monkeypatch):
-    monkeypatch.delenv("MEGABLOCKS_CUDA_ARCH", raising=False)
+@pytest.mark.parametrize(
+    ("cuda", "only", "blackwell"), [((12, 6), "", False), ((12, 8), "", True), ((13, 0), "8.0 9.0", False)]
+)
+def test_hopper_code_is_sm_90a_and_the_rest_runs_from_sm_80_on(monkeypatch, cuda, only, blackwell):
+    monkeypatch.setenv("MEGABLOCKS_CUDA_ARCH", only)
     hopper = ["-gencode=arch=compute_90a,code=[sm_90a]"]
     portable = ["-gencode=arch=compute_80,code=[sm_80]", "-gencode=arch=compute_90,code=[sm_90,compute_90]"]
-    for unit in units():
-        if unit.source.endswith(".cu"):
-            expected = hopper if unit.source.startswith(("csrc/grouped_gemm/", "csrc/decode/mxfp4_gemm")) else portable
-            assert [flag for flag in unit.flags if flag.startswith("-gencode")] == expected, unit.source
+    if blackwell:
+        portable += ["-gencode=arch=compute_100,code=[sm_100]", "-gencode=arch=compute_120,code=[sm_120]"]
+    for source, flags in gencode(cuda).items():
+        assert flags == (hopper if source.startswith(("csrc/grouped_gemm/", "csrc/decode/mxfp4_gemm")) else portable)
+
+
+def test_the_hubs_builder_can_build_every_backend():
+    """It needs a table with sources for each. Its one CUDA 12 is 12.6, and version 1 is another implementation."""
+    general, tables = manifest()["general"], manifest()["kernel"].values()
+    assert {table["language"] for table in tables if table["src"]} == {f"cpp-{name}" for name in general["backends"]}
+    assert general["cuda"]["minver"] == "12.6" and general["version"] > 1
+
+
+@needs("g++")
+def test_the_hubs_cpu_variant_needs_no_cuda_and_reports_no_library(tmp_path):
+    sources = {*manifest()["kernel"]["cpu"]["src"], *manifest()["torch"]["src"]}
+    command = ["g++", "-std=c++17", "-shared", "-fPIC", "-Itorch-ext", "-DTORCH_EXTENSION_NAME=_cpu_variant"]
+    command += [f"-L{Path(torch.__file__).parent / 'lib'}", "-Wl,--no-as-needed", "-ltorch", "-o", tmp_path / "cpu.so"]
+    subprocess.run([*command, *(source for source in sources if source.endswith(".cpp"))], cwd=ROOT, check=True)
+    torch.ops.load_library(tmp_path / "cpu.so")
+    assert not hasattr(torch.ops._cpu_variant, "cuda_library")
+
+
+def test_the_docs_name_the_versions_that_make_compat_tests():
+    makefile, docs = (ROOT / "Makefile").read_text(), (ROOT / "docs/install.md").read_text()
+    pins = [dict(re.findall(r"(\w+)==(\S+)", line)) for line in re.findall(r"^PACKAGES_.*", makefile, re.MULTILINE)]
+    assert [list(end) for end in pins] == [["torch", "transformers", "peft", "kernels"]] * 2
+    for name in pins[0]:
+        assert f"| {name} | {pins[0][name]} | {pins[1][name]} |" in docs
+    nvcc = manifest()["general"]["cuda"]["minver"]
+    assert f"OLDEST_CUDA := {nvcc}\n" in makefile and f"| nvcc | {nvcc} |" in docs
+
+
+def test_every_exported_name_exists_in_a_fresh_process():
+    command = [sys.executable, Path(__file__).with_name("exported_names.py"), "megablocks", "gpt_oss_metal_kernels"]
+    environment = {**os.environ, "PYTHONPATH": str(PACKAGE.parent)}
+    assert subprocess.check_output(command, env=environment, text=True) == "[]\n"
 
 
 def test_the_hubs_parser_accepts_build_toml(newer_kernels):
@@ -118,8 +160,22 @@ def test_an_object_is_compiled_again_only_when_its_input_changes(tmp_path, monke
         assert ("nvcc csrc/a.cpp" in capsys.readouterr().out) == compiles
 
 
+def test_a_loss_of_performance_is_printed_by_every_build(tmp_path, monkeypatch, capsys):
+    loss = "ptxas info    : (C7515) Potential Performance Loss: wgmma.mma_async instructions are serialized"
+    monkeypatch.setattr(build_library, "ROOT", tmp_path)
+    monkeypatch.setattr(build_library, "_run", lambda *command: f"ptxas info    : 0 bytes gmem\n{loss}\n")
+    monkeypatch.setattr(build_library, "_fingerprint", lambda compiler, rule: "unchanged")
+    for progress in ("nvcc csrc/a.cu\n", ""):
+        build_library.compile_units("nvcc", [build_library.Unit("csrc/a.cu", (), (12, 8))])
+        assert capsys.readouterr() == (progress, f"{loss}\n")
+
+
+def test_each_release_of_nvcc_has_its_own_objects():
+    assert not {unit.output(".o") for unit in units((12, 8))} & {unit.output(".o") for unit in units((13, 0))}
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the library is built on Linux alone")
-@pytest.mark.parametrize(("release", "usable"), [(None, False), ("11.8", False), ("12.10", True)])
+@pytest.mark.parametrize(("release", "usable"), [(None, False), ("12.5", False), ("12.6", True), ("12.10", True)])
 def test_a_missing_or_old_nvcc_is_passed_over(tmp_path, monkeypatch, release, usable):
     nvcc = tmp_path / "nvcc"
     if release:

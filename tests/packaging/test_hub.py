@@ -1,5 +1,6 @@
 """The tree that `make hub` writes, loaded by both versions of `kernels`."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -10,19 +11,34 @@ import pytest
 import torch
 
 from scripts.build_hub import build_hub
-from scripts.build_library import ROOT, find_nvcc, units
+from scripts.build_library import ROOT, cuda_version, find_nvcc, units
 
-pytest.importorskip("kernels")
+kernels = pytest.importorskip("kernels")
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """It has the compiled variant when `make lib` has left its objects: compiling them here would take minutes."""
-    root = tmp_path_factory.mktemp("hub")
+    root, nvcc = tmp_path_factory.mktemp("hub"), find_nvcc()
     (root / "build/objects").mkdir(parents=True)  # as in a checkout
-    compiled = all((ROOT / unit.output(".stamp")).exists() for unit in units())
-    build_hub(root / "build", find_nvcc() if compiled else None)
+    compiled = nvcc and all((ROOT / unit.output(".stamp")).exists() for unit in units(cuda_version(nvcc)))
+    build_hub(root / "build", nvcc if compiled else None)
     return root
+
+
+@pytest.fixture
+def download(repository, tmp_path):
+    """As the Hub's cache holds it: each file is a link to a blob that is named by its hash."""
+    snapshot, blobs = tmp_path / "snapshots" / ("0" * 40), tmp_path / "blobs"
+    blobs.mkdir()
+    for file in repository.glob("build/torch-*/**/*"):
+        if file.is_file() and file.suffix != ".pyc":
+            content, link = file.read_bytes(), snapshot / file.relative_to(repository)
+            blob = blobs / hashlib.sha256(content).hexdigest()
+            blob.write_bytes(content)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(os.path.relpath(blob, link.parent))
+    return snapshot
 
 
 def check_loading(repository, version, environment):
@@ -39,8 +55,8 @@ def check_loading(repository, version, environment):
     assert ("-cu" in variant) == (torch.version.cuda is not None)
 
 
-def test_kernels_0_16_loads_it(repository):
-    check_loading(repository, "0.16.", os.environ)
+def test_the_installed_kernels_loads_a_download(download):
+    check_loading(download, kernels.__version__, os.environ)
 
 
 def test_kernels_0_19_loads_it(repository, newer_kernels):

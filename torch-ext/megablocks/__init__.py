@@ -14,6 +14,7 @@ from . import (
     integrations,
     layers,
     ops,
+    routing,
     stk,
 )
 from ._primitives import (

@@ -11,7 +11,7 @@ import torch
 
 SIMD_WIDTH = 32
 
-_HERE = Path(__file__).resolve().parent
+_HERE = Path(__file__).parent  # not resolved: in a hub download each file is a link into one flat folder
 
 
 def source(name: str) -> str:
