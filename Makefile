@@ -1,24 +1,51 @@
 # `demo`, `test` and `lint` install what they need into .venv. `lib` and `hub` need only Python and nvcc.
+# `test-gpu` installs nothing: PYTHON must have torch and the packages of the `test` extra.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 JOBS ?= 2
+GPU_JOBS ?= 8
 
 VENV := .venv
 BIN := $(VENV)/bin
+LIBRARY := torch-ext/megablocks/libmegablocks.so
 # The install is editable and leaves the compiling to `lib`, which shows its progress and rebuilds what changed.
 INSTALL := MEGABLOCKS_NO_CUDA=1 $(BIN)/pip install --quiet --no-compile
 # pip leaves bytecode to the first import, which must then be allowed to keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lib hub clean
+# The newest transformers lies aside, with those of its needs that .venv cannot meet.
+NEWER := $(CURDIR)/$(VENV)/newer-transformers
+NEWER_PACKAGES := transformers==5.27.1 kernels==0.19.3 huggingface_hub==2.8.0 httpx2==2.18.4 httpcore2==2.18.4 \
+	truststore==0.10.5
+
+# The two ends of the table of versions in docs/install.md. `compat` keeps their environments in COMPAT.
+COMPAT ?= $(VENV)/compat
+PACKAGES_oldest := torch==2.10.0 transformers==5.17.0 peft==0.19.1 kernels==0.16.2 "numpy<2.4"
+PACKAGES_newest := torch==2.14.1 transformers==5.27.1 peft==0.22.0 kernels==0.19.3
+OLDEST_CUDA := 12.6
+OLDEST_CUDA_HOME ?= $(COMPAT)/cuda-$(OLDEST_CUDA)
+# Where we lean on other packages: autograd, torch.compile, Triton's compiler, the clients and the hub's loader.
+CORE_TESTS := tests/test_custom_op.py tests/test_public_api.py \
+	tests/functional/test_moe_experts_runtime.py tests/functional/test_route.py \
+	tests/layers/test_compile.py tests/layers/test_moe.py \
+	tests/integrations/test_transformers_experts.py tests/integrations/test_transformers_models.py \
+	tests/integrations/test_transformers_use_kernels.py \
+	tests/packaging/test_hub.py tests/packaging/test_other_gpus.py tests/packaging/test_peft.py
+
+IN_PLACE := PYTHONPATH=$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}
+
+.PHONY: demo test lint lib hub clean compat compat-nvcc compat-oldest compat-newest
+.PHONY: test-gpu gpu-ready gpu-small gpu-large gpu-memcheck gpu-synccheck
 
 demo: $(VENV)/.base
 	if command -v nvidia-smi >/dev/null; then $(BIN)/python -m scripts.build_library; fi
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
-test: $(VENV)/.test
+# pytest's status 5 says that ARGS selects no test of transformers.
+test: $(VENV)/.test $(VENV)/.newer
 	$(BIN)/python -m scripts.build_library
-	MEGABLOCKS_NEWER_KERNELS=$(CURDIR)/$(VENV)/newer-kernels $(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+	MEGABLOCKS_NEWER_KERNELS=$(NEWER) $(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+	PYTHONPATH=$(NEWER) $(BIN)/python -m pytest -n $(JOBS) $(ARGS) -m transformers || [ $$? = 5 ]
 
 lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
@@ -34,16 +61,58 @@ hub:
 	$(PYTHON) -m scripts.build_hub
 
 clean:
-	rm -rf build dist torch-ext/megablocks/libmegablocks.so
+	rm -rf build dist $(LIBRARY)
+
+# A library that is there is used as it is. `make lib test-gpu` brings it up to date first.
+test-gpu:
+	$(MAKE) --jobs=1 --keep-going gpu-small gpu-large gpu-memcheck gpu-synccheck
+
+# Without a GPU every test would skip, and without the library Triton would pass in its place.
+gpu-ready: $(LIBRARY)
+	$(IN_PLACE) $(PYTHON) -m scripts.check_gpu
+
+gpu-small: gpu-ready
+	$(IN_PLACE) $(PYTHON) -m pytest -n $(GPU_JOBS) -m "gpu and not large" $(ARGS)
+
+gpu-large: gpu-ready
+	$(IN_PLACE) $(PYTHON) -m pytest -m large $(ARGS)
+
+gpu-memcheck gpu-synccheck: gpu-%: gpu-ready
+	$(IN_PLACE) compute-sanitizer --tool $* --error-exitcode 1 $(SANITIZER_ARGS) $(PYTHON) scripts/memcheck.py
+
+compat:
+	$(MAKE) --jobs=1 --keep-going compat-nvcc compat-oldest compat-newest
+
+compat-oldest compat-newest: compat-%: $(COMPAT)/%/pyvenv.cfg $(LIBRARY)
+	$(COMPAT)/$*/bin/pip install --quiet --no-compile $(PACKAGES_$*) accelerate hypothesis pytest pytest-xdist
+	PYTHONPATH=$(CURDIR)/torch-ext $(COMPAT)/$*/bin/python -m pytest -q -n $(JOBS) $(CORE_TESTS) $(ARGS)
+
+# The check disassembles with Triton's tools.
+compat-nvcc: $(OLDEST_CUDA_HOME)/bin/nvcc $(COMPAT)/oldest/pyvenv.cfg
+	$(COMPAT)/oldest/bin/pip install --quiet --no-compile $(PACKAGES_oldest)
+	CUDA_HOME=$(abspath $(OLDEST_CUDA_HOME)) MEGABLOCKS_CUDA_ARCH=9.0 $(COMPAT)/oldest/bin/python -m scripts.check_spills
+
+$(LIBRARY):
+	$(PYTHON) -m scripts.build_library
+
+$(COMPAT)/%/pyvenv.cfg:
+	$(PYTHON) -m venv $(@D)
+
+$(COMPAT)/cuda-%/bin/nvcc:
+	micromamba create --yes --quiet --prefix $(abspath $(COMPAT)/cuda-$*) --channel conda-forge cuda-nvcc-impl=$*
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) "$(TORCH)" "numpy<2.4" --editable .
 	touch $@
 
-# A CUDA build of torch brings its own Triton. A second `kernels` lies aside, for the tests that load with both.
+# A CUDA build of torch brings its own Triton.
 $(VENV)/.test: $(VENV)/.base
 	$(INSTALL) --editable ".[test,lint]"
 	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL) "triton==3.6.0; sys_platform == 'linux'"
-	$(INSTALL) --no-deps --upgrade --target $(VENV)/newer-kernels kernels==0.19.3
+	touch $@
+
+$(VENV)/.newer: Makefile | $(VENV)/.base
+	rm -rf $(NEWER)
+	$(INSTALL) --no-deps --target $(NEWER) $(NEWER_PACKAGES)
 	touch $@
