@@ -72,8 +72,11 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Ep
   Mailbox mailbox(shared);
   Ring<kStages> ring;
   Drain<T, Epilogue> drain(params, shared, warp);
-  // A tile's first wgmma ignores these zeros. Without them, ptxas before 12.9 serialises every wgmma (C7515).
-  float accumulators[128] = {};
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+  float accumulators[128] = {};  // no wgmma reads these zeros, but without them this ptxas serialises all (C7515)
+#else
+  float accumulators[128];
+#endif
 
   Tile tile;
   for (bool more = mailbox.receive(tile);;) {
