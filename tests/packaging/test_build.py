@@ -195,6 +195,9 @@ def test_the_spill_check_reads_ptxas():
     serialised = "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized"
     found = [len(list(check_spills.faults(log))) for log in (report.format(0), report.format(40), serialised)]
     assert found == [0, 1, 1]
+    entry = "ptxas info    : Compiling entry function 'gemm' for 'sm_{}'\n" + report
+    (fault,) = check_spills.faults(entry.format(100, 24) + entry.format(90, 40) + entry.format(120, 24))
+    assert "40 bytes spill" in fault
 
 
 def test_a_divergent_main_loop_is_found():
