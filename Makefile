@@ -24,12 +24,11 @@ PACKAGES_oldest := torch==2.10.0 transformers==5.17.0 peft==0.19.1 kernels==0.16
 PACKAGES_newest := torch==2.14.1 transformers==5.27.1 peft==0.22.0 kernels==0.19.3
 OLDEST_CUDA := 12.6
 OLDEST_CUDA_HOME ?= $(COMPAT)/cuda-$(OLDEST_CUDA)
-# Where we lean on other packages: autograd, torch.compile, Triton's compiler, the clients and the hub's loader.
+# Where we lean on other packages: autograd, torch.compile, FSDP, Triton, the clients and the hub's loader.
 CORE_TESTS := tests/test_custom_op.py tests/test_public_api.py \
-	tests/functional/test_moe_experts_runtime.py tests/functional/test_route.py \
+	tests/functional/test_moe_experts_runtime.py tests/functional/test_route.py tests/grouped_gemm \
 	tests/layers/test_compile.py tests/layers/test_moe.py \
-	tests/integrations/test_transformers_experts.py tests/integrations/test_transformers_models.py \
-	tests/integrations/test_transformers_use_kernels.py \
+	tests/distributed/test_wrappers.py tests/integrations \
 	tests/packaging/test_hub.py tests/packaging/test_other_gpus.py tests/packaging/test_peft.py
 
 IN_PLACE := PYTHONPATH=$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}

@@ -54,9 +54,7 @@ def main() -> None:
     if found := [*faults(log), *divergent_loops(sass)]:
         raise SystemExit("\n".join(found))
     kernels = log.count("Compiling entry function")
-    print(
-        f"nvcc {cuda[0]}.{cuda[1]}, {kernels} kernels: no spills before Blackwell, no serialised wgmma or divergent loop"
-    )
+    print(f"nvcc {cuda[0]}.{cuda[1]}, {kernels} kernels: no spills up to sm_90, no serialised wgmma, no divergent loop")
 
 
 if __name__ == "__main__":
