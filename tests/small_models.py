@@ -43,6 +43,13 @@ MODELS = {
     },
     "gpt_oss": {"num_local_experts": EXPERTS, "head_dim": 32, "sliding_window": 8},
 }
+if "ergo" in transformers.CONFIG_MAPPING:  # it has a norm after each expert
+    MODELS["ergo"] = {
+        "num_experts": EXPERTS,
+        "moe_intermediate_size": FEATURES,
+        "shared_intermediate_size": FEATURES,
+        "num_dense_blocks": 0,
+    }
 
 
 def small_model(name, device="cpu", dtype=torch.float32, layers=2, **sizes):

@@ -13,6 +13,7 @@ from megablocks.layers import MegaBlocksMoeMLP
 from tests.checks import assert_rows_close
 from tests.small_models import (
     EXPERTS,
+    MODELS,
     assert_same_results,
     logits_and_gradients,
     random_tokens,
@@ -21,6 +22,8 @@ from tests.small_models import (
     transformers,
     write_mxfp4_checkpoint,
 )
+
+pytestmark = pytest.mark.transformers
 
 
 def load_sharded(path, expert_parallel, **arguments):
@@ -34,7 +37,10 @@ def equals_the_whole_model(path, expert_parallel, hub_layer):
     whole = transformers.AutoModelForCausalLM.from_pretrained(path, experts_implementation="eager")
     model, tokens = load_sharded(path, expert_parallel, experts_implementation="megablocks"), random_tokens("cpu")
     block = model.model.layers[0].mlp
-    assert block.experts.down_proj.to_local().numel() < block.experts.down_proj.numel()
+    # transformers 5.17's tensor parallelism splits each expert. 5.27's splits only the attention.
+    splits_experts = expert_parallel or any("experts" in name for name in model.config.base_model_tp_plan)
+    split = block.experts.down_proj if splits_experts else model.model.layers[0].self_attn.q_proj.weight
+    assert split.to_local().numel() < split.numel()
     if hub_layer:
         block.forward = types.MethodType(MegaBlocksMoeMLP.forward, block)
     with runs_our_experts():
@@ -43,10 +49,11 @@ def equals_the_whole_model(path, expert_parallel, hub_layer):
     assert_same_results(actual, logits_and_gradients(whole, tokens), 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "expert_parallel", "hub_layer"),
-    [("mixtral", False, False), ("qwen3_moe", True, False), ("gpt_oss", True, False), ("gpt_oss", True, True)],
-)
+CASES = [("mixtral", False, False), ("qwen3_moe", True, False), ("gpt_oss", True, False), ("gpt_oss", True, True)]
+CASES += [("ergo", True, False)] if "ergo" in MODELS else []
+
+
+@pytest.mark.parametrize(("name", "expert_parallel", "hub_layer"), CASES)
 def test_equals_the_whole_model(worlds, tmp_path, name, expert_parallel, hub_layer):
     small_model(name, layers=1).save_pretrained(tmp_path)
     worlds[2].run(equals_the_whole_model, tmp_path, expert_parallel, hub_layer)

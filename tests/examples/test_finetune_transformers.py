@@ -4,6 +4,8 @@ from tests.small_models import runs_our_experts  # skips without transformers
 
 from examples import finetune_transformers  # isort: skip
 
+pytestmark = pytest.mark.transformers
+
 
 def test_tunes_saves_and_resumes(device, tmp_path):
     (tmp_path / "text").write_text("the quick brown fox " * 20)

@@ -5,6 +5,8 @@ pytest.importorskip("transformers")
 from benchmarks import transformers_layers
 from tests.small_models import assert_same_results, logits_and_gradients, random_tokens, small_model
 
+pytestmark = pytest.mark.transformers
+
 
 def test_its_attention_equals_that_of_gpt_oss():
     model, tokens = small_model("gpt_oss"), random_tokens("cpu", 40)

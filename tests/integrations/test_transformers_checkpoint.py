@@ -11,6 +11,8 @@ from megablocks.integrations.transformers import dmoe_to_transformers, transform
 from tests.checks import assert_rows_close
 from tests.small_models import EXPERTS, FEATURES, HIDDEN, TOP_K, random_tokens, small_model
 
+pytestmark = pytest.mark.transformers
+
 
 def dmoe(**changes):
     arguments = {

@@ -3,8 +3,9 @@
 import copy
 import functools
 import importlib
-import re
+import inspect
 import types
+import warnings
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,8 @@ from tests.checks import assert_rows_close
 from tests.small_models import assert_same_results, runs_our_experts, transformers
 
 ACT2FN = importlib.import_module("transformers.activations").ACT2FN
-use_experts_implementation = importlib.import_module("transformers.integrations.moe").use_experts_implementation
+moe = importlib.import_module("transformers.integrations.moe")
+pytestmark = pytest.mark.transformers
 
 H, F, E, K = 64, 32, 4, 2
 
@@ -35,12 +37,15 @@ def experts_module(act="silu", gate_function=None, **flags):
     class Experts(nn.Module):
         def __init__(self, config):
             super().__init__()
-            self.act_fn = ACT2FN[act]
+            self.act_fn, self.num_experts = ACT2FN[act], E
 
         def forward(self, x, ids, weights):
             name = "gate_up_proj" if self.has_gate else "up_proj"
             rows = self.between(self.project(x, name))
             rows = self.project(rows, "down_proj")
+            if getattr(self, "has_post_expert_norm", False):
+                owners = torch.arange(E, device=x.device).repeat_interleave(len(x))
+                rows = self._apply_post_expert_norm(rows.flatten(0, 1), owners).view_as(rows)
             shares = ((ids[..., None] == torch.arange(E, device=x.device)) * weights[..., None]).sum(1)
             return (rows * shares.T[..., None]).sum(0)
 
@@ -58,7 +63,7 @@ def experts_module(act="silu", gate_function=None, **flags):
 
     if gate_function:
         Experts._apply_gate = gate_function
-    module = use_experts_implementation(Experts, **flags)(types.SimpleNamespace(_experts_implementation="eager"))
+    module = moe.use_experts_implementation(Experts, **flags)(types.SimpleNamespace(_experts_implementation="eager"))
     for name, shape in [
         ("gate_up_proj", (2 * F, H)) if module.has_gate else ("up_proj", (F, H)),
         ("down_proj", (H, F)),
@@ -67,6 +72,17 @@ def experts_module(act="silu", gate_function=None, **flags):
         setattr(module, name, nn.Parameter(weight.mT.contiguous() if module.is_transposed else weight))
         if module.has_bias:
             setattr(module, name + "_bias", nn.Parameter(torch.randn(E, shape[0])))
+    return module
+
+
+def normed_experts_module(**flags):
+    """With a norm after each expert. Its bias would reach the result from a skipped slot, if one were counted."""
+    module = experts_module(**flags)
+    module.has_post_expert_norm = True  # by hand, as transformers 5.17 cannot
+    module.gain, module.shift = nn.Parameter(torch.randn(E, H)), nn.Parameter(torch.randn(E, H))
+    type(module)._apply_post_expert_norm = lambda self, rows, ids: (
+        nn.functional.rms_norm(rows, (H,), eps=1e-6) * self.gain[ids] + self.shift[ids]
+    )
     return module
 
 
@@ -127,6 +143,53 @@ def test_any_batch(tokens, has_gate, has_bias, sentinels, act):
     assert_rows_close(module(x, ids, weights), expected)
 
 
+@pytest.mark.parametrize("tokens", [1, 19])
+@pytest.mark.parametrize("skipped", [E, -1])
+@pytest.mark.parametrize("flags", [{"has_bias": True}, {"has_gate": False, "is_transposed": True}])
+def test_a_norm_after_each_expert(device, flags, skipped, tokens):
+    module, (x, ids, weights) = normed_experts_module(**flags), inputs(device, tokens, sentinels=tokens > 1)
+    ids = ids.masked_fill(ids == E, skipped)
+    assert_matches_eager(module, x, ids, weights)
+    assert module(x[:0], ids[:0], weights[:0]).shape == (0, H)
+
+
+@pytest.fixture
+def later_release(monkeypatch):
+    """A transformers with one more flag, `has_doubling`, which its `grouped_mm` obeys."""
+    decorator, grouped_mm = moe.use_experts_implementation, moe.ALL_EXPERTS_FUNCTIONS["grouped_mm"]
+
+    def with_the_flag(experts_class=None, *, has_doubling=False):
+        return decorator(experts_class)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(moe, "use_experts_implementation", with_the_flag)
+        patch.setitem(moe.ExpertsInterface._global_mapping, "grouped_mm", lambda *args: 2 * grouped_mm(*args))
+        register()
+        yield
+    register()
+
+
+@pytest.mark.parametrize("attribute", ["has_doubling", "stored_under_another_name"])
+def test_an_unknown_flag_falls_back_with_a_warning(later_release, attribute):
+    module, arguments = experts_module(), inputs("cpu")
+    expected = 2 * module(*arguments)
+    setattr(module, attribute, True)
+    module.config._experts_implementation = "megablocks"
+    with pytest.warns(UserWarning, match="Experts depends on has_doubling"):
+        assert_rows_close(module(*arguments), expected)
+
+
+def test_an_unknown_flag_at_its_default_changes_nothing(later_release):
+    module = experts_module()
+    module.has_doubling = False
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*has_doubling")
+        assert_matches_eager(module, *inputs("cpu"))
+        torch.compiler.reset()
+        compiled, arguments = torch.compile(module, fullgraph=True, backend="eager"), inputs("cpu")
+        assert_rows_close(compiled(*arguments), module(*arguments))
+
+
 FUSED = ["silu", "swish", "relu", "relu2", "gelu", "gelu_python", "gelu_new", "gelu_fast", "gelu_accurate"]
 FUSED += ["gelu_pytorch_tanh", "gelu_python_tanh"]
 
@@ -141,9 +204,13 @@ def test_activations(act):
     assert_same_results(results(module, "megablocks", *arguments), results(module, "eager", *arguments), 1e-8)
 
 
-def test_a_hooked_activation_runs():
+@pytest.mark.parametrize("how", ["hook", "forward"])
+def test_an_altered_activation_runs(how):
     module = experts_module()
-    module.act_fn.register_forward_hook(lambda module, args, out: out + 1)
+    if how == "hook":
+        module.act_fn.register_forward_hook(lambda module, args, out: out + 1)
+    else:
+        module.act_fn.forward = torch.tanh
     assert_matches_eager(module, *inputs("cpu"))
 
 
@@ -151,7 +218,8 @@ class AnyConfig:
     """Answers for every model's own names of the sizes."""
 
     _experts_implementation, moe_latent_size = "eager", None
-    hidden_size, swiglu_alpha, swiglu_limit = H, 1.3, 1.5
+    hidden_size = moe_hidden_size = H
+    swiglu_alpha, swiglu_limit, swiglu_limits, limit_after_act = 1.3, 1.5, (1.5,), False
     hidden_act, hidden_activation, mlp_hidden_act = "silu", "gelu_pytorch_tanh", "relu2"
 
     def __getattr__(self, name):
@@ -159,11 +227,16 @@ class AnyConfig:
             return F
         if name.endswith("experts"):
             return E
+        if name.endswith("eps"):
+            return 1e-6
+        if name.endswith("softcap"):
+            return 1.5
         raise AttributeError(name)
 
 
 def model_experts(model, name):
-    module = getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name)(AnyConfig())
+    cls = getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name)
+    module = cls(AnyConfig(), 0) if "layer_idx" in inspect.signature(cls).parameters else cls(AnyConfig())
     for parameter in module.parameters():
         nn.init.normal_(parameter, std=0.2)
     return module
@@ -187,14 +260,29 @@ def test_gate_functions_of_real_models(device, model, name, fused):
     assert_matches_eager(module, *inputs(device))
 
 
-def test_every_model_that_uses_the_interface():
-    files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
-    decorated = re.compile(r"^@use_experts_implementation.*\n(?:@.*\n)*class (\w+)", re.MULTILINE)
-    classes = sorted((file.parent.name, name) for file in files for name in decorated.findall(file.read_text("utf-8")))
-    assert len(classes) >= 55
+def experts_classes():
+    """(model, class name) of every class that the installed transformers has decorated."""
+    for file in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        if "use_experts_implementation" in file.read_text("utf-8"):
+            source = importlib.import_module(f"transformers.models.{file.parent.name}.{file.stem}")
+            for name, cls in inspect.getmembers(source, inspect.isclass):
+                code = getattr(getattr(cls, "forward", None), "__code__", None)
+                if cls.__module__ == source.__name__ and code and code.co_filename == moe.__file__:
+                    yield file.parent.name, name
+
+
+def test_every_experts_class_of_transformers(device):
+    """Outputs and gradients. A flag that we do not know fails here, since our operators then do not run."""
+    classes = list(experts_classes())
+    assert len(classes) >= 55  # transformers 5.17 has these many
     for model, name in classes:
         print(name)  # shown on a failure
-        assert_matches_eager(model_experts(model, name), *inputs("cpu"))
+        module, arguments = model_experts(model, name), inputs(device)
+        assert_matches_eager(module, *arguments)
+        with torch.no_grad():  # inference takes other kernels
+            actual = module(*arguments)
+            module.config._experts_implementation = "eager"
+            assert_rows_close(actual, module(*arguments))
 
 
 @pytest.mark.parametrize("how", ["instance", "subclass", "decorator"])
@@ -221,8 +309,9 @@ def test_a_replaced_gate_function_is_honoured(how):
         (torch.float32, torch.bfloat16, False),
     ],
 )
-def test_mixed_precision(device, x_dtype, weight_dtype, autocast):
-    module = experts_module(has_bias=True).to(device, weight_dtype)
+@pytest.mark.parametrize("make", [experts_module, normed_experts_module])
+def test_mixed_precision(device, make, x_dtype, weight_dtype, autocast):
+    module = make(has_bias=True).to(device, weight_dtype)
     x, ids, weights = inputs(device)
     expected = results(copy.deepcopy(module).float(), "eager", x, ids, weights)
     call = torch.autocast(device.type, torch.bfloat16, enabled=autocast)(module.forward)
@@ -231,9 +320,11 @@ def test_mixed_precision(device, x_dtype, weight_dtype, autocast):
     assert_same_results({name: value.float() for name, value in actual.items()}, expected, 3e-2)
 
 
-@pytest.mark.parametrize("gate_function", [None, reversed_gate])
-def test_compiles_whole(gate_function):
-    module = experts_module(gate_function=gate_function, has_bias=True)
+@pytest.mark.parametrize(
+    ("make", "gate_function"), [(experts_module, None), (experts_module, reversed_gate), (normed_experts_module, None)]
+)
+def test_compiles_whole(make, gate_function):
+    module = make(gate_function=gate_function, has_bias=True)
     torch.compiler.reset()
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     for tokens in (16, 17):

@@ -19,6 +19,8 @@ from tests.small_models import (
     transformers,
 )
 
+pytestmark = pytest.mark.transformers
+
 
 @pytest.fixture(autouse=True)
 def registered():

@@ -10,6 +10,8 @@ from megablocks.integrations.transformers import keep_mxfp4
 from tests.checks import assert_rows_close
 from tests.small_models import random_tokens, runs_our_experts, small_model, transformers, write_mxfp4_checkpoint
 
+pytestmark = pytest.mark.transformers
+
 
 def load(path, device, dtype=torch.float32):
     config = keep_mxfp4(transformers.AutoConfig.from_pretrained(path))
@@ -110,6 +112,30 @@ def test_the_given_config_is_unchanged(tmp_path):
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     assert keep_mxfp4(keep_mxfp4(config)).quantization_config == keep_mxfp4(config).quantization_config
     assert config.quantization_config["quant_method"] == "mxfp4"
+
+
+@pytest.mark.parametrize("option", ["dequantize", "hadamard_rotation"])
+def test_other_quantization_options_are_refused(option):
+    config = transformers.GptOssConfig(quantization_config={"quant_method": "mxfp4", option: True})
+    with pytest.raises(ValueError, match=f"expected plain MXFP4, got {option}=True"):
+        keep_mxfp4(config)
+    config.quantization_config[option] = False
+    assert keep_mxfp4(config).quantization_config["quant_method"] != "mxfp4"
+
+
+@pytest.mark.parametrize("name", ["_apply_gate", "has_doubling"])
+def test_altered_experts_are_refused(tmp_path, monkeypatch, name):
+    write_mxfp4_checkpoint(tmp_path, layers=1)
+    cls = transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts
+    original = cls.__init__
+
+    def altering(self, config):
+        original(self, config)
+        setattr(self, name, torch.tanh if name == "_apply_gate" else True)
+
+    monkeypatch.setattr(cls, "__init__", altering)
+    with pytest.raises(ValueError, match=rf"layers\.0\.mlp\.experts: keep_mxfp4 expected .* {name}"):
+        load(tmp_path, "cpu")
 
 
 def test_other_configs_are_refused():

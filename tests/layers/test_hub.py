@@ -140,17 +140,18 @@ def test_functional_forms(device):
     assert torch.equal(scores.T.gather(1, ids), weights) and scores.count_nonzero() == ids.numel()
 
 
+def triton_tensor(data):
+    """What transformers reads of a triton_kernels tensor in the strided layout."""
+    layout = types.SimpleNamespace(unswizzle_data=lambda data: data)
+    return types.SimpleNamespace(storage=types.SimpleNamespace(data=data.flatten(2).mT, layout=layout))
+
+
 @pytest.mark.parametrize("form", ["MXFP4Weight", "checkpoint", "transformers"])
 def test_mxfp4_experts(device, form):
     layer, x = hub_layer(device, cls=layers.CPUMegaBlocksMoeMLP), torch.randn(2, 5, H, device=device)
     packed = {name: quantize_mxfp4(getattr(layer.experts, name).mT) for name in EXPERT_TENSORS[:2]}
     vars(layer.experts).update({name: dequantize_mxfp4(w, torch.float32).mT for name, w in packed.items()})
     expected, _ = reference(layer, x)
-
-    def triton_tensor(data):
-        """What transformers reads of a triton_kernels tensor in the strided layout."""
-        layout = types.SimpleNamespace(unswizzle_data=lambda data: data)
-        return types.SimpleNamespace(storage=types.SimpleNamespace(data=data.flatten(2).mT, layout=layout))
 
     for name, weight in packed.items():
         delattr(layer.experts, name)

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from ..backend.mxfp4 import BLOCK, MXFP4Weight, Weight
 from ..functional import ClampedSwiGLU, route
-from ..functional._activations import has_hooks
 from ._hub_functional import Experts, expert_capacity, jittered, router_logits, token_matrix, uniform_ids
+from ._hub_host import departure_from_gpt_oss, has_experts_interface, has_forward, must_be_called
 from ._hub_shared_expert import add_shared_expert
 
 
@@ -77,11 +77,14 @@ def get_device_mesh(model: Any) -> Any:
 def _block(host: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     tokens, experts = token_matrix(x), host.experts
     group = getattr(host, "expert_parallel_group", None)
-    # Whatever shards, offloads or adapts transformers' experts does so in their call, which must then take place.
-    call_experts = group is None and _is_wrapped(experts) and not hasattr(experts, "gate_up_proj_precision_config")
+    # Whatever shards, offloads or alters transformers' experts does so in their call, which must then take place.
+    call_experts = group is None and must_be_called(experts) and not hasattr(experts, "gate_up_proj_precision_config")
     count, weights, ids, from_host = _route(host, tokens, call_experts)
-    if call_experts and from_host:
+    if call_experts and (from_host or has_experts_interface(experts)):
+        _refuse_options_of_ours(host)
         return experts(tokens, ids, weights).view(x.shape), weights
+    if group is not None and (departure := departure_from_gpt_oss(experts)):
+        raise ValueError(f"experts: expert_parallel_group expects gpt-oss's experts, got a module with {departure}")
 
     local = Experts.of(
         _weight(experts, "gate_up_proj"),
@@ -101,15 +104,22 @@ def _block(host: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     return out.view(x.shape), weights
 
 
+def _refuse_options_of_ours(host: Any) -> None:
+    """Experts that run their own `forward` know nothing of these."""
+    for name, off in (("capacity_factor", 0), ("gradient_scale", 1)):
+        if (value := getattr(host.experts, name, None)) not in (None, off):
+            raise ValueError(f"experts.{name}: expected None on experts that are wrapped or altered, got {value}")
+
+
 def _route(host: Any, tokens: Tensor, call_router: bool) -> tuple[int, Tensor, Tensor, bool]:
     """Returns E, the weights [T, K], the ids [T, K], and whether the host's router chose them.
 
-    A wrapped router is called: transformers records its logits in a hook. A plain one's weights are just read.
+    A wrapped or altered router is called: transformers records its logits in a hook. A plain one's weights are read.
     """
     router, experts = host.router, host.experts
     tokens = jittered(tokens, getattr(experts, "jitter_eps", None) if host.training else None)
     norm = getattr(experts, "normalize_expert_weights", None)
-    result: Any = router(tokens) if _is_wrapped(router) or (call_router and _has_forward(router)) else None
+    result: Any = router(tokens) if must_be_called(router) or (call_router and has_forward(router)) else None
     from_host = isinstance(result, tuple) and len(result) >= 3
     if from_host:
         logits, weights, ids = result[:3]
@@ -123,19 +133,6 @@ def _route(host: Any, tokens: Tensor, call_router: bool) -> tuple[int, Tensor, T
     if getattr(host, "uniform_expert_assignment", False):
         ids = uniform_ids(ids, logits.shape[1])
     return logits.shape[1], weights, ids, from_host
-
-
-def _has_forward(module: Any) -> bool:
-    return isinstance(module, nn.Module) and type(module).forward is not nn.Module.forward
-
-
-def _is_wrapped(module: Any) -> bool:
-    """Whether calling `module` may do more than its weights tell: in a hook, a replaced `forward` or a submodule."""
-    if not _has_forward(module):
-        return False
-    # accelerate replaces every `forward` of a model on several devices. Without offloading it only moves the inputs.
-    replaced = "forward" in module.__dict__ and getattr(getattr(module, "_hf_hook", None), "offload", True)
-    return replaced or has_hooks(module) or len(module._modules) > 0
 
 
 def _weight(experts: Any, name: str) -> Weight:

@@ -1,18 +1,22 @@
 """transformers' experts interface over `moe_experts`.
 
-An experts module describes its own weights with four flags: `has_gate`, `has_bias`, `is_transposed` and
-`is_concatenated`. What happens between its two projections is `_apply_gate`, or without a gate `act_fn`.
+An experts module describes itself with the flags in `FLAGS`. What happens between its two projections is
+`_apply_gate`, or without a gate `act_fn`.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..._autocast import autocast_dtype
 from ...functional import ClampedSwiGLU, moe_experts
 from ...functional._activations import has_hooks
+
+NAME = "megablocks"
+FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm")
 
 # Both tables go by exact name: recognising a model imports nothing, and a subclass's override is never taken for it.
 _ACTIVATIONS: dict[str | None, str] = {
@@ -38,6 +42,21 @@ _CLAMPED_GATES = {
 
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Stands in for the `forward` of the experts module `self`: [T, H], [T, K], [T, K] to [T, H]."""
+    if not getattr(self, "has_post_expert_norm", False):  # transformers 5.17 has no such flag
+        return _weighted_sum(self, hidden_states, top_k_index, top_k_weights)
+    # The norm acts on each slot's result, before its weight. So each slot goes in as a token, with one choice.
+    tokens, top_k = top_k_index.shape
+    ids = top_k_index.reshape(-1, 1)
+    ones = torch.ones_like(ids, dtype=hidden_states.dtype)
+    rows = _weighted_sum(self, hidden_states.repeat_interleave(top_k, 0), ids, ones)
+    # A skipped slot's row is zero, but its norm need not be.
+    valid_ids = top_k_index.clamp(0, self.down_proj.shape[0] - 1)
+    weights = top_k_weights.masked_fill(valid_ids != top_k_index, 0)
+    rows = self._apply_post_expert_norm(rows, valid_ids.flatten()).unflatten(0, (tokens, top_k))
+    return (rows * weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+def _weighted_sum(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     w_up, w_down = self.gate_up_proj if self.has_gate else self.up_proj, self.down_proj
     if self.is_transposed:
         w_up, w_down = w_up.mT, w_down.mT
@@ -78,7 +97,7 @@ def _between_projections(experts: Any) -> tuple[Any, str | None]:
 
 def _activation(act_fn: Any) -> Any:
     """Our name for one of transformers' activation modules. `moe_experts` recognises torch's own by itself."""
-    if isinstance(act_fn, nn.Module) and not has_hooks(act_fn):
+    if isinstance(act_fn, nn.Module) and not has_hooks(act_fn) and "forward" not in act_fn.__dict__:
         return _ACTIVATIONS.get(_full_name(type(act_fn)), act_fn)
     return act_fn
 

@@ -5,19 +5,21 @@ Importing this module imports transformers and registers the quantizer.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import Mxfp4Config
 
 from ...backend.mxfp4 import BLOCK
 from ...functional import ClampedSwiGLU, MXFP4Weight, moe_experts
+from ...layers._hub_host import departure_from_gpt_oss
 
 METHOD = __name__  # a name is registered once, and the hub's copy of this package may be loaded beside pip's
-_PACKED = [f"{projection}_{part}" for projection in ("gate_up_proj", "down_proj") for part in ("blocks", "scales")]
+_PACKED = {weight: [f"{weight}_blocks", f"{weight}_scales"] for weight in ("gate_up_proj", "down_proj")}
 
 
 class MXFP4Experts(nn.Module):
@@ -26,7 +28,7 @@ class MXFP4Experts(nn.Module):
     def __init__(self, dense: Any, limit: float) -> None:
         super().__init__()
         self.num_experts, self.alpha, self.limit = dense.num_experts, dense.alpha, limit
-        for name in ("gate_up_proj", "down_proj"):
+        for name in _PACKED:
             weight, bias = getattr(dense, name), getattr(dense, f"{name}_bias")
             experts, inputs, outputs = weight.shape
             scales = weight.new_empty(experts, outputs, inputs // BLOCK, dtype=torch.uint8)
@@ -64,16 +66,20 @@ class PackedConfig(Mxfp4Config):
 class PackedQuantizer(HfQuantizer):
     requires_calibration = True  # to transformers: only checkpoints that are quantised already
     quantization_config: PackedConfig
+    # Expert parallelism splits these as it would the weights that they stand for.
+    serialized_names: ClassVar = _PACKED
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         kept_dense = self.quantization_config.modules_to_not_convert
         for name, module in list(model.named_modules()):
-            if type(module).__name__ == "GptOssExperts" and should_convert_module(name, kept_dense):
+            if isinstance(module, GptOssExperts) and should_convert_module(name, kept_dense):
+                if departure := departure_from_gpt_oss(module):
+                    raise ValueError(f"{name}: keep_mxfp4 expected gpt-oss's experts, got a module with {departure}")
                 model.set_submodule(name, MXFP4Experts(module, getattr(model.config, "swiglu_limit", module.limit)))
 
     def update_ep_plan(self, config: Any) -> Any:
-        """Expert parallelism splits blocks and scales as it would the weights that they stand for."""
-        packed = {f"layers.*.mlp.experts.{name}": "grouped_gemm" for name in _PACKED}
+        """What `serialized_names` says, for transformers 5.17."""
+        packed = {f"layers.*.mlp.experts.{name}": "grouped_gemm" for names in _PACKED.values() for name in names}
         config.base_model_ep_plan = {**config.base_model_ep_plan, **packed}
         return config
 

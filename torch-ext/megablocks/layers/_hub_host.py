@@ -1,0 +1,46 @@
+"""Tells whether a host's router or experts compute gpt-oss's formulas, so that their weights can simply be read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from ..functional._activations import has_hooks
+
+_GPT_OSS = "transformers.models.gpt_oss.modeling_gpt_oss"
+_GPT_OSS_FLAGS = ["has_bias", "has_gate", "is_transposed"]  # those that are on, sorted
+
+
+def has_forward(module: Any) -> bool:
+    return isinstance(module, nn.Module) and type(module).forward is not nn.Module.forward
+
+
+def has_experts_interface(module: Any) -> bool:
+    """Whether transformers 5 calls `module` as `(x, ids, weights)`, and describes it by flags."""
+    return hasattr(module, "is_concatenated")
+
+
+def must_be_called(module: Any) -> bool:
+    """Whether calling `module` may do more than its weights tell: in a hook, a submodule or a formula of its own."""
+    if not has_forward(module):
+        return False
+    # accelerate replaces every `forward` of a model on several devices. Without offloading it only moves the inputs.
+    replaced = "forward" in module.__dict__ and getattr(getattr(module, "_hf_hook", None), "offload", True)
+    return replaced or has_hooks(module) or len(module._modules) > 0 or departure_from_gpt_oss(module) is not None
+
+
+def departure_from_gpt_oss(module: Any) -> str | None:
+    """What makes one of transformers' modules compute something else than gpt-oss's do. None for any other object."""
+    cls = type(module)
+    for base in cls.__mro__[1:]:
+        if base.__module__ == _GPT_OSS and cls.forward is not base.forward:  # type: ignore[attr-defined]
+            return "its own forward"
+    if not has_experts_interface(module):
+        return None
+    gate = cls._apply_gate
+    if "_apply_gate" in module.__dict__ or gate.__module__ != _GPT_OSS or hasattr(gate, "__wrapped__"):
+        return "its own _apply_gate"
+    # By their form, so that the flags of a later release count too.
+    flags = sorted(name for name in module.__dict__ if name.startswith(("has_", "is_")) and getattr(module, name))
+    return None if flags == _GPT_OSS_FLAGS else "the flags " + ", ".join(flags)
