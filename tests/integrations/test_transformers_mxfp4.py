@@ -134,6 +134,8 @@ def test_altered_experts_are_refused(tmp_path, monkeypatch, name):
         setattr(self, name, torch.tanh if name == "_apply_gate" else True)
 
     monkeypatch.setattr(cls, "__init__", altering)
+    if name == "has_doubling":  # a flag of a later release
+        monkeypatch.setitem(transformers.integrations.moe.use_experts_implementation.__kwdefaults__, name, False)
     with pytest.raises(ValueError, match=rf"layers\.0\.mlp\.experts: keep_mxfp4 expected .* {name}"):
         load(tmp_path, "cpu")
 

@@ -78,7 +78,10 @@ ALTERATIONS = {
 
 @pytest.mark.parametrize("how", ALTERATIONS)
 def test_altered_modules_give_their_own_result(how, monkeypatch):
-    functions = transformers.integrations.moe.ExpertsInterface._global_mapping
+    moe = transformers.integrations.moe
+    functions = moe.ExpertsInterface._global_mapping
+    if how == "later_flag":
+        monkeypatch.setitem(moe.use_experts_implementation.__kwdefaults__, "has_doubling", False)
     monkeypatch.setitem(functions, "obeys_has_doubling", lambda *args: 2 * functions["batched_mm"](*args))
     model, x = small_model("gpt_oss", layers=1), torch.randn(2, 5, HIDDEN)
     block = model.model.layers[0].mlp
@@ -98,7 +101,10 @@ def test_stock_modules_are_read_and_compile_whole():
     with runs_our_experts():
         assert_rows_close(block(x)[0], expected)
     torch.compiler.reset()
-    assert_rows_close(torch.compile(block, fullgraph=True, backend="eager")(x)[0], expected)
+    graphs = []
+    compiled = torch.compile(block, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    assert_rows_close(compiled(x)[0], expected)
+    assert "megablocks" in graphs[0]
 
 
 @pytest.mark.parametrize("option", ["experts.capacity_factor", "experts.gradient_scale", "expert_parallel_group"])

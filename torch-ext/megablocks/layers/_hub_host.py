@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from torch import nn
@@ -9,7 +10,8 @@ from torch import nn
 from ..functional._activations import has_hooks
 
 _GPT_OSS = "transformers.models.gpt_oss.modeling_gpt_oss"
-_GPT_OSS_FLAGS = ["has_bias", "has_gate", "is_transposed"]  # those that are on, sorted
+_INTERFACE = "transformers.integrations.moe"
+_GPT_OSS_FLAGS = {"has_bias": True, "is_concatenated": False, "is_transposed": True}  # the others are at their defaults
 
 
 def has_forward(module: Any) -> bool:
@@ -41,6 +43,9 @@ def departure_from_gpt_oss(module: Any) -> str | None:
     gate = cls._apply_gate
     if "_apply_gate" in module.__dict__ or gate.__module__ != _GPT_OSS or hasattr(gate, "__wrapped__"):
         return "its own _apply_gate"
-    # By their form, so that the flags of a later release count too.
-    flags = sorted(name for name in module.__dict__ if name.startswith(("has_", "is_")) and getattr(module, name))
-    return None if flags == _GPT_OSS_FLAGS else "the flags " + ", ".join(flags)
+    # The names come from transformers, so that the flags of a later release count too.
+    flags = {**sys.modules[_INTERFACE].use_experts_implementation.__kwdefaults__, **_GPT_OSS_FLAGS}
+    for name, value in flags.items():
+        if name != "experts_interface" and not (hasattr(module, name) and getattr(module, name) == value):
+            return f"another {name}"
+    return None
