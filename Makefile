@@ -51,7 +51,7 @@ lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 
-# The compiled library, in place. KERNELS="routing decode" builds only those tables of build.toml.
+# The compiled library, in place. KERNELS="routing primitives" builds only those tables of build.toml.
 lib:
 	$(PYTHON) -m scripts.build_library $(KERNELS)
 

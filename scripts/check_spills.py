@@ -45,7 +45,9 @@ def main() -> None:
     if nvcc is None:
         raise SystemExit("This check needs nvcc.")
     cuda = cuda_version(nvcc)
-    checked = [unit for unit in units(cuda) if unit.source.startswith(("csrc/grouped_gemm/", "csrc/decode/"))]
+    checked = [
+        unit for unit in units(cuda) if unit.source.startswith(("csrc/grouped_gemm/", "csrc/decode/", "csrc/packed/"))
+    ]
     compile_units(nvcc, checked)
     log = "\n".join((ROOT / unit.output(".log")).read_text() for unit in checked)
     sass = "\n".join(disassemble(ROOT / unit.output(".o")) for unit in checked if "grouped_gemm" in unit.source)

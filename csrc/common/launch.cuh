@@ -56,7 +56,8 @@ inline void launch_untyped(const void* kernel, const LaunchConfig& config, void*
   const DeviceInfo& device = current_device();
   CUlaunchAttribute attributes[2];
   unsigned count = 0;
-  if (start == Start::kEarly && device.major >= 9) {
+  // Under a limit, blocks that start early would wait on the very SMs that are to stay free.
+  if (start == Start::kEarly && device.major >= 9 && settings.sm_limit >= device.sm_count) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }

@@ -3,6 +3,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+#include <atomic>
+#include <climits>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -55,5 +58,15 @@ inline const DeviceInfo& current_device() {
 }
 
 inline int sm_count() { return current_device().sm_count; }
+
+// The user's settings, for the whole process: see backend/settings.py.
+struct Settings {
+  std::atomic<int> sm_limit = INT_MAX;
+  std::atomic<bool> batch_invariant = false;
+};
+inline Settings settings;
+
+// The SMs that a persistent kernel may take.
+inline int sm_budget() { return std::min<int>(sm_count(), settings.sm_limit); }
 
 }  // namespace megablocks

@@ -10,8 +10,8 @@
 #pragma once
 
 #include "common/numeric.cuh"
-#include "decode/mxfp4.cuh"
-#include "decode/operands.h"
+#include "operands.h"
+#include "packed/mxfp4.cuh"
 
 namespace megablocks::decode {
 
@@ -97,7 +97,7 @@ class RowMajorReader {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int output = min(tile.output(p, column(i / 2, i % 2)), p.outputs - 1);
-      rows_[i] = static_cast<const T*>(p.parts[i / 2]) + tile.expert * p.expert_stride + output * p.pitch;
+      rows_[i] = static_cast<const T*>(p.parts[i / 2].values) + tile.expert * p.parts[0].expert_stride + output * p.parts[0].pitch;
     }
   }
 
@@ -146,9 +146,9 @@ class ColumnMajorReader {
   __device__ static int column(int m, int h) { return 8 * lane_line() + 2 * m + h; }
 
   __device__ ColumnMajorReader(const Projection& p, Tile<kOutputs> tile)
-      : pitch_bytes_(2 * p.pitch), last_(p.inputs - 8) {
+      : pitch_bytes_(2 * p.parts[0].pitch), last_(p.inputs - 8) {
     const int output = min(tile.output(p, column(0, 0)), p.outputs - 8);
-    top_ = static_cast<const T*>(lane_line() < 4 ? p.parts[0] : p.parts[1]) + tile.expert * p.expert_stride + output;
+    top_ = static_cast<const T*>(lane_line() < 4 ? p.parts[0].values : p.parts[1].values) + tile.expert * p.parts[0].expert_stride + output;
   }
 
   __device__ Loaded load(const Projection& p, int k) const {
@@ -205,7 +205,7 @@ class Mxfp4Reader {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int output = min(tile.output(p, column(i / 2, i % 2)), p.outputs - 1);
-      rows_[i] = tile.expert * uint32_t(p.expert_stride) + output * uint32_t(p.pitch);
+      rows_[i] = tile.expert * uint32_t(p.parts[0].expert_stride) + output * uint32_t(p.parts[0].pitch);
     }
   }
 
@@ -213,8 +213,8 @@ class Mxfp4Reader {
     Loaded loaded;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      loaded.blocks[i] = load_once(static_cast<const uint4*>(p.parts[i / 2]) + block(p, k, i));
-      loaded.scales[i] = __ldg(p.scales[i / 2] + block(p, k, i));
+      loaded.blocks[i] = load_once(static_cast<const uint4*>(p.parts[i / 2].values) + block(p, k, i));
+      loaded.scales[i] = __ldg(p.parts[i / 2].scales + block(p, k, i));
     }
     return loaded;
   }
@@ -240,7 +240,7 @@ class Mxfp4Reader {
 
  private:
   __device__ uint32_t block(const Projection& p, int k, int i) const {
-    return rows_[i] + min(uint32_t(k) / kMxfp4Block, uint32_t(p.pitch) - 1);
+    return rows_[i] + min(uint32_t(k) / kMxfp4Block, uint32_t(p.parts[0].pitch) - 1);
   }
 
   uint32_t rows_[4];  // in blocks, of which a tensor has fewer than 2^32

@@ -11,7 +11,7 @@ namespace megablocks::decode {
 // The expert of a slot, or -1 where it is skipped.
 __device__ inline int expert_of(const Routing& routing, int token, int k) {
   int64_t id;
-  with_integers(routing.ids, [&](auto ids) { id = ids(token, k); });
+  with_integers(routing.expert_ids, [&](auto ids) { id = ids(token, k); });
   return id >= 0 && id < routing.experts ? id : -1;
 }
 

@@ -163,7 +163,7 @@ __global__ void weighted_sum(const Routing routing, const float* rows, T* out, i
   const int token = blockIdx.y, column = blockIdx.x * kSumColumns + 4 * threadIdx.x;
   for (int k = threadIdx.x; k < routing.top_k; k += kSumThreads) {
     kept[k] = expert_of(routing, token, k) >= 0;
-    weights[k] = load_float<float>(routing.weights, token, k);
+    weights[k] = load_float<float>(routing.expert_weights, token, k);
   }
   __syncthreads();
   follow_previous_kernel();
@@ -196,7 +196,7 @@ template <class Reader, int kOctets>
 void launch_pass(Pass pass, cudaStream_t stream) {
   constexpr int kBatch = 8 * kOctets;
   pass.tiles = ceil_div(pass.projection.outputs, Tile<Reader::kOutputs>::span(pass.projection));
-  const unsigned blocks = sm_count() * blocks_per_sm(kOctets);
+  const unsigned blocks = sm_budget() * blocks_per_sm(kOctets);
   const size_t shared_bytes = sizeof(Partials<Reader::kOutputs, kBatch>) + SortedSlots<kBatch>::bytes(pass.routing);
   launch(project<Reader, kOctets>, {blocks, kThreads, shared_bytes, stream, Start::kEarly}, pass);
 }
@@ -211,21 +211,20 @@ void run_pass(Pass pass, cudaStream_t stream) {
         routing.tokens > 8 && (!std::is_same_v<Reader, Mxfp4Reader> || routing.slots() > 6 * routing.experts);
     crowded ? launch_pass<Reader, 2>(pass, stream) : launch_pass<Reader, 1>(pass, stream);
   };
-  if (pass.projection.storage == Storage::kRowMajor) return run(Tag<RowMajorReader<T>>{});
-  if (pass.projection.storage == Storage::kColumnMajor) return run(Tag<ColumnMajorReader<T>>{});
-  run(Tag<Mxfp4Reader>{});
+  if (pass.projection.format == Format::kMxfp4) return run(Tag<Mxfp4Reader>{});
+  pass.projection.column_major ? run(Tag<ColumnMajorReader<T>>{}) : run(Tag<RowMajorReader<T>>{});
 }
 
 }  // namespace
 
-void stream_experts(const Layer& layer, void* scratch, void* out, cudaStream_t stream) {
-  const Routing& routing = layer.routing;
+void stream_experts(const Layer& layer, const Routing& routing, const void* x, void* scratch, void* out,
+                    cudaStream_t stream) {
   const int hidden = layer.down.outputs;
   float* const rows = static_cast<float*>(scratch);
   void* const activated = rows + int64_t{routing.slots()} * hidden;
   visit<bfloat16, float16>(layer.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    run_pass<T>({layer.up, routing, layer.x, activated, false}, stream);
+    run_pass<T>({layer.up, routing, x, activated, false}, stream);
     run_pass<T>({layer.down, routing, activated, rows, true}, stream);
     const dim3 grid(ceil_div(hidden, kSumColumns), routing.tokens);
     launch(weighted_sum<T>, {grid, kSumThreads, 0, stream, Start::kEarly}, routing, rows, static_cast<T*>(out), hidden);

@@ -8,9 +8,9 @@ namespace {
 template <Gate kGate>
 struct Gated {
   template <class T>
-  using Forward = Activate<T, kGate>;
+  using Forward = SlabDrain<T, Activate<T, kGate>>;
   template <class T>
-  using Backward = ActivationGrad<T, kGate>;
+  using Backward = SlabDrain<T, ActivationGrad<T, kGate>>;
 };
 
 template <class Body>
@@ -22,22 +22,14 @@ void with_gate(Gate gate, Body&& body) {
 
 }  // namespace
 
-void activated_matmul(Dtype dtype, const Rows& x, const Weights& weights, const void* bias, const Groups& groups,
-                      const Activation& activation, const Rows& preact, const Rows& activated, cudaStream_t stream) {
-  // A concatenated gate is paired with its up like a separate one: as the two halves of the weights.
-  Weights parts = weights;
-  if (activation.gate == Gate::kConcatenated && weights.count == 1) {
-    parts.count = 2;
-    parts.rows /= 2;
-    parts.parts[1] = parts.parts[0];
-    const int64_t half = parts.rows * (weights.column_major ? 1 : weights.parts[0].pitch);
-    parts.parts[1].data = static_cast<uint16_t*>(parts.parts[0].data) + half;
-  }
-  const Plan plan = plan_rows(x, parts, Join::kPairedAlongN, groups, stream);
+void activated_matmul(Dtype dtype, const Rows& x, const Projection& projection, const Groups& groups,
+                      const Rows& preact, const Rows& activated, cudaStream_t stream) {
+  const Plan plan = plan_rows(x, projection.in_parts(), Join::kPairedAlongN, groups, stream);
   const ActivateParams params{destination_of(preact, plan.problem.shape.n), preact.data != nullptr,
-                              matrix_of(activated), activation};
-  with_gate(activation.gate, [&](auto gate) {
-    launch_rows<Gated<decltype(gate)::value>::template Forward>(dtype, weights, plan, bias, params, stream);
+                              matrix_of(activated), projection.activation};
+  with_gate(projection.activation.gate, [&](auto gate) {
+    launch_rows<Gated<decltype(gate)::value>::template Forward>(dtype, projection, plan, projection.bias, params,
+                                                                stream);
   });
 }
 
@@ -45,7 +37,7 @@ void activation_grad_matmul(Dtype dtype, const Rows& grad, const Weights& weight
                             const Activation& activation, const Rows& preact, const float* row_weights,
                             const Rows& grad_preact, const Rows& weighted, float* partials, cudaStream_t stream) {
   const ActivationGradParams params{matrix_of(preact), matrix_of(grad_preact), matrix_of(weighted), row_weights,
-                                    partials,          int(weights.rows / 8),  activation};
+                                    partials,          weights.outputs / 8,    activation};
   const Plan plan = plan_rows(grad, weights, Join::kAlongK, groups, stream);
   with_gate(activation.gate, [&](auto gate) {
     launch_rows<Gated<decltype(gate)::value>::template Backward>(dtype, weights, plan, nullptr, params, stream);

@@ -95,7 +95,7 @@ struct ActivationGrad {
   static constexpr bool kGated = kGate != Gate::kNone, kInterleaved = kGate == Gate::kInterleaved;
   const Params& p;
   uint4 next_a{}, next_b{};  // loaded a whole slice ahead: beside the operands' traffic even L2 takes 1,000 cycles
-  float weights = 0.f;       // lane l has row l % 16's
+  float weights = 1.f;       // lane l has row l % 16's
 
   struct Place {
     int m, a, b;  // the row, and the chunks of the two vectors in it
@@ -121,7 +121,7 @@ struct ActivationGrad {
   __device__ void open(const Patch& patch) {
     const int row = threadIdx.x % 16;
     load(patch, 0);
-    if (row < patch.rows) weights = __ldg(p.row_weights + patch.m + row);
+    if (row < patch.rows && p.row_weights) weights = __ldg(p.row_weights + patch.m + row);
   }
 
   __device__ void run(const Patch& patch, const Slab& slab, unsigned slice) {

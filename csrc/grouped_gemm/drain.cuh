@@ -3,6 +3,8 @@
 // At the end of a tile a consumer warp only rounds its 16 x 256 accumulators. Half of them go to its slab in shared
 // memory and half stay in 32 registers. Then, between the steps of the next tile's reduction, the epilogue empties the
 // slab a slice at a time. When it is used up, the second half moves in.
+//
+// The kernel takes any type with `SlabDrain`'s public members: adding_drain.cuh has one that does not round.
 #pragma once
 
 #include "grouped_gemm/pipeline.cuh"
@@ -77,10 +79,16 @@ struct ColumnSlab {
 // An epilogue names its `Slab`, the `kSlices` that it takes to empty one, and whether it `kTakesBias`. `run` does one
 // slice, and `open` may start loads for the first.
 template <class T, class Epilogue>
-class Drain {
+class SlabDrain {
  public:
-  __device__ Drain(const typename Epilogue::Params& params, Shared shared, int warp)
+  using Params = typename Epilogue::Params;
+  static constexpr bool kTakesBias = Epilogue::kTakesBias;
+
+  __device__ SlabDrain(const Params& params, Shared shared, int warp)
       : epilogue_{params}, slab_(shared, warp), first_row_(kWarpRows * warp / Slab::kRows * Slab::kRows) {}
+
+  // A tile's reduction starts: the time to load what `take` will need.
+  __device__ void begin(const Tile&) {}
 
   // Does an even share of the work, so that `calls` calls finish it. Where slices are many, the second warpgroup
   // takes its own half a period later, so that one of the two can keep the tensor cores busy.

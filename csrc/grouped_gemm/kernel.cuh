@@ -60,18 +60,18 @@ struct Bias {
   }
 };
 
-template <class T, Form kForm, class Epilogue>
-__device__ void consume(const Problem& problem, const T* bias, const typename Epilogue::Params& params, Shared shared,
+template <class T, Form kForm, class Drain>
+__device__ void consume(const Problem& problem, const T* bias, const typename Drain::Params& params, Shared shared,
                         int warp) {
   const int lane = threadIdx.x % 32, box = warp / 4;
   const uint32_t empty = ptx::in_cta(shared.empty(0), lane % kClusterSize);
   const auto release = [&](int stage) {
     if (lane < kClusterSize) ptx::arrive(empty + 8 * stage);
   };
-  const bool biased = kForm != Form::kWeightGrad && Epilogue::kTakesBias && bias;
+  const bool biased = kForm != Form::kWeightGrad && Drain::kTakesBias && bias;
   Mailbox mailbox(shared);
   Ring<kStages> ring;
-  Drain<T, Epilogue> drain(params, shared, warp);
+  Drain drain(params, shared, warp);
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
   float accumulators[128] = {};  // no wgmma reads these zeros, but without them this ptxas serialises all (C7515)
 #else
@@ -95,6 +95,7 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Ep
     OperandSums<T> sums(problem, tile, warp);
     Bias<T> tile_bias;
     if (biased) tile_bias.load(bias, problem.shape.n, tile);
+    drain.begin(tile);
     int step = 0;
     do {
       const uint32_t a = shared.a(ring.slot(), box), b = shared.b(ring.slot(), 0);
@@ -136,9 +137,9 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Ep
   }
 }
 
-template <class T, Form kForm, class Epilogue>
+template <class T, Form kForm, class Drain>
 __global__ __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1) void grouped_gemm_kernel(
-    const __grid_constant__ Problem problem, const T* bias, const __grid_constant__ typename Epilogue::Params params) {
+    const __grid_constant__ Problem problem, const T* bias, const __grid_constant__ typename Drain::Params params) {
   extern __shared__ __align__(1024) char memory[];
   const Shared shared{uint32_t(__cvta_generic_to_shared(memory))};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -168,7 +169,7 @@ __global__ __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1) void gr
     ptx::cluster_sync();  // neither CTA may leave while the other can still signal it
   } else {
     ptx::grow_registers<kConsumerRegisters>();
-    consume<T, kForm, Epilogue>(problem, bias, params, shared, warp - 4);
+    consume<T, kForm, Drain>(problem, bias, params, shared, warp - 4);
     ptx::cluster_sync();
   }
 }

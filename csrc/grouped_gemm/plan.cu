@@ -5,7 +5,7 @@
 #include "common/numeric.cuh"
 #include "common/runtime.h"
 #include "common/tensor_map.h"
-#include "grouped_gemm/tickets.h"
+#include "common/tickets.h"
 
 namespace megablocks::gemm {
 namespace {
@@ -50,7 +50,7 @@ Plan start_plan(const Rows& x, const Groups& groups, Columns n, int64_t most_m_b
   problem.tickets = tickets_for(stream);
   const int64_t most_tiles = most_m_blocks * n.blocks() + groups.experts;
   require(most_tiles < 1 << 30, "grouped GEMM: expected a result of fewer than 2^30 tiles");
-  plan.clusters = int(std::min<int64_t>(sm_count() / 2, ceil_div(most_m_blocks * n.blocks(), 2)));
+  plan.clusters = int(std::min<int64_t>(sm_budget() / 2, ceil_div(most_m_blocks * n.blocks(), 2)));
   return plan;
 }
 
@@ -65,26 +65,25 @@ Sums share_out(const GroupSums& sums, const Shape& shape) {
 }  // namespace
 
 Matrix matrix_of(const Rows& rows) {
-  require(rows.rows * (rows.pitch / 8) < 0xffffffff, "grouped GEMM: expected tensors under 64 GiB");
   return {static_cast<uint4*>(rows.data), uint32_t(rows.pitch / 8)};
 }
 
 Plan plan_rows(const Rows& x, const Weights& weights, Join join, const Groups& groups, cudaStream_t stream) {
   const bool paired = weights.count == 2 && join == Join::kPairedAlongN;
   const int64_t most_m_blocks = groups.rows / kTileM + std::min<int64_t>(groups.experts, groups.rows);
-  Plan plan = start_plan(x, groups, {int(weights.rows), paired}, most_m_blocks, stream);
+  Plan plan = start_plan(x, groups, {weights.outputs, paired}, most_m_blocks, stream);
   Problem& problem = plan.problem;
   if (!x.gather) problem.a = box_map(x.data, x.columns, {x.rows, x.pitch}, {1, x.pitch});
   for (int i = 0; i < weights.count; ++i) {
-    const auto [data, expert_stride, pitch] = weights.parts[i];
+    const auto [data, scales, expert_stride, pitch] = weights.parts[i];
     const Axis experts{groups.experts, expert_stride};
-    problem.b[i] = weights.column_major ? box_map(data, weights.rows, {weights.columns, pitch}, experts)
-                                        : box_map(data, weights.columns, {weights.rows, pitch}, experts);
+    problem.b[i] = weights.column_major ? box_map(data, weights.outputs, {weights.inputs, pitch}, experts)
+                                        : box_map(data, weights.inputs, {weights.outputs, pitch}, experts);
   }
   if (weights.count == 1) problem.b[1] = problem.b[0];
-  problem.shape.part_steps = int(ceil_div(weights.columns, kBox));
+  problem.shape.part_steps = int(ceil_div(weights.inputs, kBox));
   problem.shape.steps = problem.shape.part_steps * (paired ? 1 : weights.count);
-  problem.part_columns = int(weights.columns);
+  problem.part_columns = weights.inputs;
   return plan;
 }
 
@@ -108,12 +107,12 @@ Destination destination_of(const Rows& out, Columns n) {
 }
 
 Destination destination_of(const Weights& out, int experts) {
-  Destination destination{{}, {int(out.columns), out.count == 2}, false};
+  Destination destination{{}, {out.inputs, out.count == 2}, false};
   for (int i = 0; i < out.count; ++i) {
-    const auto [data, expert_stride, pitch] = out.parts[i];
+    const auto [data, scales, expert_stride, pitch] = out.parts[i];
     const Axis outer{experts, expert_stride};
-    destination.parts[i] = out.column_major ? box_map(data, out.rows, {out.columns, pitch}, outer)
-                                            : box_map(data, out.columns, {out.rows, pitch}, outer, kWarpRows);
+    destination.parts[i] = out.column_major ? box_map(data, out.outputs, {out.inputs, pitch}, outer)
+                                            : box_map(data, out.inputs, {out.outputs, pitch}, outer, kWarpRows);
   }
   return destination;
 }

@@ -95,7 +95,7 @@ struct Problem {
   Gather gather;
   Shape shape;
   int part_columns;   // row forms: where A continues for the second part of the weights
-  unsigned* tickets;  // see tickets.h
+  unsigned* tickets;  // see common/tickets.h
   Sums sums;
 
   // Row forms: the first column of A that a step reads.

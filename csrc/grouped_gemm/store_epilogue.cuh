@@ -31,4 +31,38 @@ struct Store {
   }
 };
 
+struct WeightedDestination {
+  Destination out;
+  const float* row_weights;
+};
+
+// The drain that multiplies each row by its weight, before it is rounded and stored.
+template <class T>
+class WeightedStore : public SlabDrain<T, Store<RowSlab>> {
+  using Base = SlabDrain<T, Store<RowSlab>>;
+
+ public:
+  using Params = WeightedDestination;
+
+  __device__ WeightedStore(const Params& params, Shared shared, int warp)
+      : Base(params.out, shared, warp), params_(params), row_(kWarpRows * warp + threadIdx.x % 32 / 4) {}
+
+  __device__ void begin(const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) weights_[i] = __ldg(params_.row_weights + tile.m + min(row_ + 8 * i, tile.rows - 1));
+  }
+
+  __device__ void take(const float (&accumulators)[128]) {
+    float weighted[128];
+#pragma unroll
+    for (int i = 0; i < 128; ++i) weighted[i] = accumulators[i] * weights_[i / 2 % 2];
+    Base::take(weighted);
+  }
+
+ private:
+  const Params& params_;
+  const int row_;
+  float weights_[2];
+};
+
 }  // namespace megablocks::gemm

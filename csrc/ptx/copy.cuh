@@ -66,6 +66,22 @@ __device__ __forceinline__ void wait_for_cp_async() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
 }
 
+// Adds one or two neighbouring floats to global memory. Subnormal sums become zero.
+template <int kCount>
+__device__ __forceinline__ void reduce_add_if(bool wanted, float* address, const float* terms) {
+  if constexpr (kCount == 1) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p red.global.add.f32 [%0], %1;\n}"
+                 :
+                 : "l"(address), "f"(terms[0]), "r"(uint32_t{wanted})
+                 : "memory");
+  } else {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %3, 0;\n@p red.global.add.v2.f32 [%0], {%1, %2};\n}"
+                 :
+                 : "l"(address), "f"(terms[0]), "f"(terms[1]), "r"(uint32_t{wanted})
+                 : "memory");
+  }
+}
+
 // Orders ordinary accesses to shared memory before those of TMA and wgmma.
 __device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

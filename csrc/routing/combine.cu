@@ -95,16 +95,21 @@ void launch_combine(const Combine& problem, cudaStream_t stream) {
 // that starts early gathers on the first SMs to fall free, and a few SMs must not be left with much to do.
 template <class T>
 __global__ void __launch_bounds__(kThreads) sum_slot_rows(const SlotSums problem, int team_bits) {
+  const RowMap& map = problem.map;
   const TypedMatrix<T> partials(problem.partials);
   const int columns = problem.columns;
   const int team = 1 << team_bits, member = threadIdx.x & (team - 1);
   const int64_t slot = global_thread() >> team_bits;
   follow_previous_kernel();
-  const int row = slot < problem.slots ? problem.slot_rows[slot] : -1;
+  const int row = slot >= map.slots() ? -1
+                  : map.slot_rows     ? map.slot_rows[slot]
+                                      : (slot < map.offsets[map.experts] ? slot : -1);
   T sum = 0;
   if (problem.by_expert.data && row >= 0 && member == 0) {
-    const int token = int(slot) / problem.top_k, k = int(slot) % problem.top_k;
-    sum = load_float<T>(problem.by_expert, token, load_integer(problem.expert_ids, token, k));
+    const int token = int(slot) / map.top_k, k = int(slot) % map.top_k;
+    const int expert =
+        map.slot_rows ? load_integer(map.expert_ids, token, k) : expert_of_row(map.offsets + 1, map.experts, row);
+    sum = load_float<T>(problem.by_expert, token, expert);
   }
   for (int first = member; row >= 0 && first < columns; first += kPartials * team) {
     T terms[kPartials];
@@ -114,7 +119,7 @@ __global__ void __launch_bounds__(kThreads) sum_slot_rows(const SlotSums problem
     for (const T term : terms) sum += term;
   }
   for (int distance = team / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(kFullWarp, sum, distance);
-  if (slot < problem.slots && member == 0) store_float(problem.out, slot, 0, sum);
+  if (slot < map.slots() && member == 0) store_float(problem.out, slot, 0, sum);
 }
 
 }  // namespace
@@ -137,7 +142,8 @@ void slot_sums(const SlotSums& problem, cudaStream_t stream) {
   while ((kPartials << team_bits) < problem.columns && (1 << team_bits) < kWarpSize) ++team_bits;
   visit<float, double>(problem.partials.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    launch(sum_slot_rows<T>, flat_launch(problem.slots << team_bits, kThreads, stream), problem, team_bits);
+    const int64_t threads = int64_t{problem.map.slots()} << team_bits;
+    launch(sum_slot_rows<T>, flat_launch(threads, kThreads, stream), problem, team_bits);
   });
 }
 

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "routing/matrix.h"
+#include "routing/row_map.h"
 
 namespace megablocks {
 
@@ -25,16 +25,13 @@ struct Combine {
 
 void combine(const Combine& problem, cudaStream_t stream);
 
-// out[s] = the sum of row `slot_rows[s]` of `partials`, plus the slot's entry of `by_expert`; zero for a skipped slot.
+// out[s] = the sum of slot s's row of `partials`, plus its entry of `by_expert`; zero for a skipped slot.
 struct SlotSums {
+  RowMap map;       // without `slot_rows`, a slot is its own row
   Matrix partials;  // [R, columns]
   int columns;
-  const int* slot_rows;  // [T, K]
-  Matrix by_expert;      // [T, E], optional
-  Matrix expert_ids;     // [T, K], with `by_expert`
-  Matrix out;            // [T * K, 1]
-  int64_t slots;
-  int top_k;
+  Matrix by_expert;  // [T, E], optional
+  Matrix out;        // [T * K, 1]
 };
 
 void slot_sums(const SlotSums& problem, cudaStream_t stream);

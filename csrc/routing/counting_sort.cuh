@@ -8,6 +8,8 @@
 // experts each blockIdx.y sorts one window of them, and lumps the experts below its window into bucket 0.
 #pragma once
 
+#undef NDEBUG  // the assertion below checks the caller's data
+#include <cassert>
 #include <cub/block/block_scan.cuh>
 
 #include "routing/matrix.cuh"
@@ -49,7 +51,7 @@ struct Batch {
 template <class Body>
 __device__ void for_each_batch(const RowMap& map, const Plan& plan, Body body) {
   const unsigned begin = (blockIdx.x * kWarps + threadIdx.x / kWarpSize) * plan.run;
-  const unsigned end = min(begin + plan.run, unsigned(map.slots));
+  const unsigned end = min(begin + plan.run, unsigned(map.slots()));
   for (unsigned first = begin; first < end; first += kBatch * kWarpSize) {
     Batch batch{first + threadIdx.x % kWarpSize};
     int64_t ids[kBatch];
@@ -87,7 +89,7 @@ struct BucketSize {
 // `sizes` starts as zeros. A thread keeps to one of the K choices, which spares it a division for each slot.
 __device__ inline void count_all_chunks(const RowMap& map, const Plan& plan, BucketSize* sizes) {
   constexpr int kLoads = 16;  // in flight
-  const int tokens = map.slots / map.top_k, first_slot = blockIdx.x * kWarps * plan.run;
+  const int tokens = map.tokens, first_slot = blockIdx.x * kWarps * plan.run;
   const int width = min(map.top_k, kThreads), step = kThreads / width;
   if (threadIdx.x >= step * width) return;
   for (int k = threadIdx.x % width; k < map.top_k; k += width) {
@@ -152,7 +154,7 @@ template <class Weight, class Placed>
 __device__ void place_run(const RowMap& map, const Plan& plan, int* cursors, Placed placed) {
   for_each_batch(map, plan, [&](const Batch& batch) {
     Weight weights[kBatch] = {};
-    if (map.expert_weights.data) {
+    if (map.row_weights) {
       with_floats(map.expert_weights, [&](auto expert_weights) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
@@ -167,11 +169,12 @@ __device__ void place_run(const RowMap& map, const Plan& plan, int* cursors, Pla
       const int bucket = batch.buckets[i];
       const int row = take_row(cursors, bucket, bucket > 0);
       const bool kept = bucket > 0 && plan.first_expert() + bucket - 1 < map.experts;
-      rows[i] = kept ? row : -1;
+      rows[i] = kept && row < map.rows ? row : -1;
       if (bucket <= 0) continue;
       map.slot_rows[batch.slot(i)] = rows[i];
+      if (row >= map.rows) continue;
       map.row_tokens[row] = kept ? batch.tokens[i] : 0;
-      if (map.expert_weights.data) static_cast<Weight*>(map.row_weights)[row] = kept ? weights[i] : 0;
+      if (map.row_weights) static_cast<Weight*>(map.row_weights)[row] = kept ? weights[i] : 0;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) placed(batch.tokens[i], rows[i]);
@@ -208,7 +211,10 @@ __device__ void sort(const RowMap& map, const Plan& plan, Placed placed) {
   Scan(scan_storage).ExclusiveSum(size.earlier + size.rest, row);
   if (0 < bucket && bucket < plan.buckets) {
     const int expert = plan.first_expert() + bucket - 1;
-    if (blockIdx.x == 0 && expert <= map.experts) map.offsets[expert] = row;
+    if (blockIdx.x == 0 && expert <= map.experts) map.offsets[expert] = min(row, map.rows);
+    if (blockIdx.x == 0 && expert < map.experts && map.group_sizes) map.group_sizes[expert] = size.rest;
+    assert((blockIdx.x > 0 || expert != map.experts || row <= map.rows) &&
+           "max_rows: expected at least as many as there are slots that are not skipped");
     row += size.earlier;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) {

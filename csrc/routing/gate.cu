@@ -139,7 +139,7 @@ __device__ int keep_top_groups(Key (&keys)[kItems], int experts, const Selection
 }
 
 template <int kItems>
-__global__ void __launch_bounds__(kThreads) choose_experts(const Gate problem) {
+__global__ void __launch_bounds__(kThreads) choose_experts(const GateForward problem) {
   follow_previous_kernel();
   const int64_t token = global_thread() / kWarpSize;
   if (token >= problem.logits.tokens) return;
@@ -232,7 +232,7 @@ void with_items(int experts, Body body) {
 
 }  // namespace
 
-void gate(const Gate& problem, cudaStream_t stream) {
+void gate(const GateForward& problem, cudaStream_t stream) {
   require(problem.selection.top_k <= kWarpSize && problem.selection.groups <= kWarpSize,
           "gate: expected at most 32 choices and 32 groups");
   with_items(problem.logits.experts, [&](auto items) {

@@ -30,7 +30,7 @@ struct Logits {
   int experts;  // at most 1024
 };
 
-struct Gate {
+struct GateForward {
   Logits logits;
   Matrix bias;        // [1, E], optional
   Matrix fixed_mask;  // uint8 [1, T], optional: the tokens that take their ids from `fixed_ids`
@@ -53,7 +53,7 @@ struct GateBackward {
   Matrix grad_logits;   // [T, E]
 };
 
-void gate(const Gate& problem, cudaStream_t stream);
+void gate(const GateForward& problem, cudaStream_t stream);
 void gate_backward(const GateBackward& problem, cudaStream_t stream);
 
 }  // namespace megablocks

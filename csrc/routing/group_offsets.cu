@@ -5,8 +5,7 @@
 #include <cassert>
 #include <cub/block/block_scan.cuh>
 
-#include "common/launch.cuh"
-#include "common/numeric.cuh"
+#include "routing/matrix.cuh"
 
 namespace megablocks {
 namespace {
@@ -20,7 +19,6 @@ __device__ void clear(void* data, int64_t begin_byte, int64_t end_byte) {
 }
 
 // Every block scans all the sizes, to learn where the spare rows start; the first also writes the offsets.
-template <class Size>
 __global__ void __launch_bounds__(kThreads) scan_sizes(const GroupOffsets problem) {
   using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage storage;
@@ -31,7 +29,7 @@ __global__ void __launch_bounds__(kThreads) scan_sizes(const GroupOffsets proble
   int64_t total = 0;
   for (int first = 0; first <= problem.groups; first += kThreads) {
     const int group = first + threadIdx.x;
-    const int64_t size = group < problem.groups ? static_cast<const Size*>(problem.sizes)[group * problem.stride] : 0;
+    const int64_t size = group < problem.groups ? load_integer(problem.sizes, 0, group) : 0;
     // A size out of range counts as one row too many, so that one check of the total covers it and no sum overflows.
     int64_t offset, sum;
     Scan(storage).ExclusiveSum(size < 0 || size > rows ? rows + 1 : size, offset, sum);
@@ -40,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) scan_sizes(const GroupOffsets proble
     __syncthreads();  // before the next scan reuses `storage`
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) {
-    assert(total <= rows && "batch_sizes: expected sizes of 0 or more that sum to at most the rows of a");
+    assert(total <= rows && "batch_sizes or counts: expected sizes of 0 or more that sum to at most the rows");
   }
 
   if (!problem.out || total >= rows) return;
@@ -64,8 +62,7 @@ __global__ void __launch_bounds__(Packet::kSize) unpack(const __grid_constant__ 
 
 void group_offsets(const GroupOffsets& problem, cudaStream_t stream) {
   const LaunchConfig config{problem.out ? unsigned(sm_count()) : 1u, kThreads, 0, stream, Start::kEarly};
-  visit<int64_t, int32_t, int16_t, int8_t, uint8_t>(
-      problem.dtype, [&](auto tag) { launch(scan_sizes<typename decltype(tag)::type>, config, problem); });
+  launch(scan_sizes, config, problem);
 }
 
 void send_offsets(const int64_t* values, int count, int* offsets, cudaStream_t stream) {

@@ -5,14 +5,12 @@
 
 #include <cstdint>
 
-#include "common/dtype.h"
+#include "routing/matrix.h"
 
 namespace megablocks {
 
 struct GroupOffsets {
-  const void* sizes;  // [groups], of any integer dtype
-  Dtype dtype;
-  int64_t stride;
+  Matrix sizes;  // [1, groups]
   int groups;
   int rows;      // a negative size, or a total above this, fails an assertion on the device
   int* offsets;  // [groups + 1]

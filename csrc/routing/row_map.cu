@@ -29,9 +29,9 @@ Launch begin(const RowMap& map, int granule, int* scratch, int64_t scratch_size,
   const int windows = ceil_div(map.experts + 1, kThreads - 1);
   const int buckets = ceil_div(map.experts + 1, windows) + 1;
   require(scratch_size >= int64_t{windows} * buckets * kMaxChunks, "row_map: the scratch buffer is too small");
-  const int chunks = std::clamp(ceil_div(map.slots, kWarps * granule), 1, std::max(kMaxChunks / windows, 8));
-  const unsigned run = round_up(ceil_div(map.slots, chunks * kWarps), granule);
-  const Plan plan{run, buckets, map.slots > kSingleLaunchSlots ? scratch : nullptr};
+  const int chunks = std::clamp(ceil_div(map.slots(), kWarps * granule), 1, std::max(kMaxChunks / windows, 8));
+  const unsigned run = round_up(ceil_div(map.slots(), chunks * kWarps), granule);
+  const Plan plan{run, buckets, map.slots() > kSingleLaunchSlots ? scratch : nullptr};
   const LaunchConfig config{dim3(chunks, windows), kThreads, 0, stream, Start::kEarly};
   if (plan.counts) launch(count_chunks, config, map, plan);
   return {config, plan};
@@ -54,7 +54,7 @@ void row_map(const RowMap& map, int* scratch, int64_t scratch_size, cudaStream_t
   using namespace counting_sort;
   // A lone block counts only once, so one takes all the slots while that leaves its warps a single batch each.
   constexpr int kWholeBatch = kBatch * kWarpSize;
-  const int granule = map.slots <= kWarps * kWholeBatch ? kWholeBatch : kWholeBatch / 2;
+  const int granule = map.slots() <= kWarps * kWholeBatch ? kWholeBatch : kWholeBatch / 2;
   const auto [config, plan] = begin(map, granule, scratch, scratch_size, stream);
   launch(map.expert_weights.dtype == Dtype::kFloat64 ? place_slots<double> : place_slots<float>, config, map, plan);
 }

@@ -3,23 +3,22 @@
 
 #include <cuda_runtime_api.h>
 
-#include "routing/matrix.h"
+#include "operands.h"
 
 namespace megablocks {
 
-struct RowMap {
-  Matrix expert_ids;      // [T, K]
-  Matrix expert_weights;  // [T, K], optional
-  int slots;              // T * K
-  int top_k;
-  int experts;
+// Of sorted rows, only the offsets are made. More kept slots than `rows` fail an assertion on the device.
+struct RowMap : Routing {
   int* offsets;       // [E + 1]
-  int* row_tokens;    // [T * K]
-  void* row_weights;  // [T * K], double if the weights are, else float; not written without them
+  int* row_tokens;    // [rows]
+  void* row_weights;  // [rows], double if the weights are, else float; optional
   int* slot_rows;     // [T * K]
+  int* group_sizes;   // [E], optional
 };
 
-// `scratch` holds `scratch_size` ints, of any value. 256 * (E + 2) are enough.
+constexpr int row_map_scratch_ints(int experts) { return 256 * (experts + 2); }
+
+// `scratch` holds `scratch_size` ints, of any value.
 void row_map(const RowMap& map, int* scratch, int64_t scratch_size, cudaStream_t stream);
 
 // Zeroes a dense matrix from row `*used_rows` on.

@@ -1,4 +1,4 @@
-"""Which grouped GEMM takes which operands, and what a GPU gets without the compiled library."""
+"""What runs when the Hopper GEMM declines, and what a GPU gets without the compiled library."""
 
 import functools
 import pkgutil
@@ -9,46 +9,6 @@ import torch
 
 from megablocks.backend import dispatch, reference
 from tests.functional.experts_layer import check, make_layer, step
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-X, W = meta(5, 16), meta(3, 24, 16)
-TAKEN = {
-    "row-major": ((X, W), None),
-    "column-major": ((X, meta(3, 16, 24).mT), None),
-    "slices": ((meta(5, 32)[:, :16], meta(3, 48, 32)[:, :24, :16]), None),
-    "gate and up": ((X, W, W), (10, 24)),
-    "past 2^31 elements": ((meta(2**28, 16), W), None),
-}
-REFUSED = {
-    "float32": ((X.float(), W.float()), None),
-    "odd width": ((meta(5, 12), meta(3, 24, 12)), None),
-    "odd result": ((X, meta(3, 20, 16)), None),
-    "odd halves": ((X, W), (10, 12)),
-    "odd pitch": ((meta(5, 20)[:, :16], W), None),
-    "odd address": ((meta(5, 24)[:, 1:17], W), None),
-    "column-major rows": ((meta(16, 8).T, W), None),
-    "repeated row": ((meta(1, 16).expand(5, 16), W), None),
-    "overlapping rows": ((meta(48).as_strided((5, 16), (8, 1)), W), None),
-    "repeated expert": ((X, meta(1, 24, 16).expand(3, 24, 16)), None),
-    "strided weights": ((X, meta(3, 24, 128)[..., ::8]), None),
-    "gate and up unlike": ((X, W, meta(3, 16, 24).mT), (10, 24)),
-    "no tokens": ((meta(0, 16), W), None),
-    "no slots": ((X, W, W), (0, 24)),
-    "rows 2 GiB apart": ((meta(5, 2**30)[:, :16], W), None),
-    "64 GiB operand": ((meta(2**23, 4096), meta(3, 8, 4096)), None),
-    "64 GiB result": ((meta(2**23, 16), meta(3, 4096, 16)), None),
-    "64 GiB gathered result": ((X, meta(3, 4096, 16)), (2**23, 2048)),
-}
-
-
-@pytest.mark.parametrize("name", [*TAKEN, *REFUSED])
-def test_what_the_hopper_kernel_takes(name):
-    operands, activated = {**TAKEN, **REFUSED}[name]
-    assert dispatch._fits_hopper(tuple(map(dispatch._layout, operands)), activated) == (name in TAKEN)
 
 
 @pytest.mark.gpu

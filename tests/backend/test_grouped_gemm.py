@@ -63,7 +63,7 @@ class Problem:
         self.groups = [slice(*pair) for pair in itertools.pairwise(bounds)]
         self.offsets = torch.tensor(bounds, dtype=torch.int32, device=device)
         self.used, self.rows = bounds[-1], bounds[-1] + case.spare
-        self.guards = []
+        self.gemm, self.guards = dispatch.implementation("grouped_gemm", device), []
 
     def random(self, *shape, scale=1.0, pitch=8):
         buffer = self._full((*shape[:-2], shape[-2] + 2, shape[-1] + pitch), NAN)
@@ -131,7 +131,7 @@ class Problem:
         out = self.output(self.rows, outer)
 
         def run():
-            dispatch.grouped_gemm(x, *weights).matmul(x, weights, self.offsets, out, gather=gather, bias=bias)
+            self.gemm.matmul(x, weights, self.offsets, out, gather=gather, bias=bias)
             return [out[: self.used]]
 
         run()
@@ -150,7 +150,7 @@ class Problem:
         options = {"gather": gather, "bias": bias, "activation": kernel_activation(function, gate)}
 
         def run(preact=preact, activated=activated):
-            gemm = dispatch.grouped_gemm(x, *weights, activated=(self.rows, features))
+            gemm = self.gemm
             gemm.activated_matmul(x, weights, self.offsets, preact, activated, **options)
             return [out[: self.used] for out in (preact, activated) if out is not None]
 
@@ -169,7 +169,7 @@ class Problem:
         options = {"gather": gather, "activation": kernel_activation(function, gate)}
 
         def run():
-            gemm = dispatch.grouped_gemm(grad, preact, weight)
+            gemm = self.gemm
             results = gemm.activation_grad_matmul(grad, weight, self.offsets, preact, row_weights, **options)
             return [result[: self.used] for result in results]
 
@@ -198,7 +198,7 @@ class Problem:
             outs = [self.output(self.experts, outer, inner).mT for _ in range(parts)]
 
         def run():
-            sums = dispatch.grouped_gemm(x, y, *outs).weight_grad_matmul(x, y, self.offsets, outs, **options)
+            sums = self.gemm.weight_grad_matmul(x, y, self.offsets, outs, **options)
             return outs if sums is None else [*outs, sums]
 
         results = run()
@@ -307,7 +307,7 @@ def test_a_group_of_nan_leaves_its_neighbours_alone(kernel_device, case, poisone
     problem = Problem(case, kernel_device)
     x, y = problem.matrix(case.inner), problem.matrix(case.outer)
     weight = problem.weight(case.outer, case.inner, "row_major")
-    gemm = dispatch.grouped_gemm(x, y, weight)
+    gemm = problem.gemm
     filled = [expert for expert, size in enumerate(case.sizes) if size]
     rows, row_weights = torch.arange(problem.rows, dtype=torch.int32, device=kernel_device), problem.row_weights()
 
@@ -347,9 +347,12 @@ def test_200_repeats_agree_bit_for_bit(kernel_device, case, product):
 
 @pytest.mark.hopper
 @layouts
-def test_hopper_kernel_takes_every_aligned_case(layout):
+def test_hopper_kernel_takes_every_aligned_case(layout, monkeypatch):
+    from megablocks.backend.cuda import grouped_gemm
+
+    monkeypatch.setattr(grouped_gemm, "_triton", lambda: pytest.fail(f"{name} went to Triton"))
     for name in ALIGNED:
         case = dataclasses.replace(CASES[name], sizes=[1, 2])
         problem = Problem(case, torch.device("cuda"))
-        operands = problem.matrix(case.inner), problem.weight(case.outer, case.inner, layout)
-        assert dispatch.grouped_gemm(*operands).__name__.endswith("cuda.grouped_gemm"), name
+        x, weight = problem.matrix(case.inner), problem.weight(case.outer, case.inner, layout)
+        grouped_gemm.matmul(x, [weight], problem.offsets, problem.output(problem.rows, case.outer))

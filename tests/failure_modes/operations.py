@@ -94,6 +94,8 @@ CALLS = {
         functional.moe_experts(x, ids, weights, w_up, w_down, up_bias=up_bias, down_bias=down_bias),
     "functional.moe_experts-callable": experts_with_a_callable,
     "functional.moe_experts-inference": experts_for_inference,
+    "functional.grouped_experts": lambda rows, counts, weights, w_up, w_down, down_bias:
+        functional.grouped_experts(rows, counts, w_up, w_down, row_weights=weights.flatten(), down_bias=down_bias),
     "functional.route": lambda logits: functional.route(logits, TOP_K, normalize=True),
     "functional.route-groups": lambda logits, selection_bias:
         functional.route(logits, 3, scoring="sigmoid", selection_bias=selection_bias, num_groups=3, top_groups=2),

@@ -10,14 +10,9 @@ from hypothesis import strategies as st
 
 from megablocks.functional import ClampedSwiGLU, MXFP4Weight, dequantize_mxfp4, moe_experts, quantize_mxfp4
 from tests.checks import assert_rows_close, dirty_memory
+from tests.functional.experts_layer import formula
 
-FUNCTIONS = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "relu": F.relu,
-    "relu2": lambda x: F.relu(x) ** 2,
-}
+FUNCTIONS = ["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 STORAGES = ["linear", "transposed", "mxfp4"]
 GATES = ["concatenated", "interleaved", "separate", None]
 
@@ -63,28 +58,9 @@ class Layer:
         return moe_experts(x, ids, weights, self.w_up, self.w_down, gate=gate, **options)
 
     def expected(self, x, ids, weights):
-        packed = [weight for weight in (self.w_gate, self.w_up, self.w_down) if isinstance(weight, MXFP4Weight)]
-        values = {id(weight): dequantize_mxfp4(weight, torch.float32) for weight in packed}
-
-        def project(rows, weight, bias, expert):
-            weight = values.get(id(weight), weight)
-            return F.linear(rows, weight[expert].double(), None if bias is None else bias[expert].double())
-
-        total = torch.zeros_like(x, dtype=torch.float64)
-        for expert in set(ids.flatten().tolist()) & set(range(self.experts)):
-            up = project(x.double(), self.w_up, self.up_bias, expert)
-            if self.gate is None:
-                activated = FUNCTIONS[self.activation](up)
-            else:
-                if self.gate == "separate":
-                    gate = project(x.double(), self.w_gate, None, expert)
-                else:
-                    gate, up = up.chunk(2, -1) if self.gate == "concatenated" else (up[:, ::2], up[:, 1::2])
-                clamped = isinstance(self.activation, ClampedSwiGLU)
-                activated = self.activation(gate, up) if clamped else FUNCTIONS[self.activation](gate) * up
-            share = (weights.double() * (ids == expert)).sum(1, keepdim=True)
-            total += share * project(activated, self.w_down, self.down_bias, expert)
-        return total
+        tensors = {name: getattr(self, name) for name in ("w_up", "w_down", "w_gate", "up_bias", "down_bias")}
+        packed = {name: dequantize_mxfp4(w, torch.float32) for name, w in tensors.items() if isinstance(w, MXFP4Weight)}
+        return formula(x, ids, weights, **{**tensors, **packed}, activation=self.activation, gate=self.gate)
 
     def check(self, *inputs):
         dirty_memory(self.device)

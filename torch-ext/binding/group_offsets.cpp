@@ -10,7 +10,7 @@ void cuda_group_offsets(const Tensor& sizes, int64_t rows, const Tensor& offsets
   require(sizes.dim() == 1 && offsets.numel() == sizes.numel() + 1, "expected one more offset than sizes");
   require(!out || (out->is_contiguous() && out->size(0) == rows), "expected a contiguous output with every row");
   const int64_t row_bytes = out ? out->size(1) * size_of(out->dtype()) : 0;
-  group_offsets({sizes.data(), sizes.dtype(), sizes.stride(0), int(sizes.numel()), int(rows), offsets.data<int>(),
+  group_offsets({{sizes.data(), sizes.dtype(), 0, sizes.stride(0)}, int(sizes.numel()), int(rows), offsets.data<int>(),
                  data_or_null(out), row_bytes},
                 sizes.stream());
 }

@@ -4,7 +4,7 @@
 //   MEGABLOCKS_OPERATOR(cuda_scale, "Tensor x, Tensor? bias, float factor, Tensor! out");
 //
 // The function runs with its tensors' device current. A schema that disagrees with its parameters does not compile.
-// It returns nothing, or an `OptionalTensor`.
+// A `std::tuple` stands for its members, as a parameter and as a result; the device of a tensor in one is not checked.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -17,11 +17,15 @@
 #include "binding/tensor.h"
 #include "common/runtime.h"
 
-#define MEGABLOCKS_OPERATOR(function, arguments)                                                               \
+#define MEGABLOCKS_OPERATOR(function, arguments) MEGABLOCKS_REGISTER(function, arguments, true)
+// For a function that does not touch the GPU. Its tensors, if it has any, may lie anywhere.
+#define MEGABLOCKS_HOST_OPERATOR(function, arguments) MEGABLOCKS_REGISTER(function, arguments, false)
+
+#define MEGABLOCKS_REGISTER(function, arguments, on_gpu)                                                       \
   static_assert(::megablocks::boxing::matches(arguments, function), "the schema and the parameters disagree"); \
-  [[maybe_unused]] static const bool function##_is_registered =                                                \
-      ::megablocks::register_operator(#function, arguments, ::megablocks::boxing::result_of(function),           \
-                                      ::megablocks::boxing::boxed<function>)
+  [[maybe_unused]] static const bool function##_is_registered = ::megablocks::register_operator(               \
+      #function "(" arguments ") -> (" + ::megablocks::boxing::result_of(function) + ")", on_gpu,              \
+      ::megablocks::boxing::boxed<function, on_gpu>)
 
 namespace megablocks::boxing {
 
@@ -56,27 +60,38 @@ struct Parameter<std::optional<T>> {
   }
 };
 
-template <>
-struct Parameter<std::vector<int64_t>> {
-  static constexpr std::string_view kType = "int";
+template <class T>
+struct Parameter<std::vector<T>> {
+  static constexpr std::string_view kType = Parameter<T>::kType;
   static constexpr char kSuffix = '[';
-  static std::vector<int64_t> unbox(StableIValue value) {
+  static std::vector<T> unbox(StableIValue value) {
     const auto list = reinterpret_cast<StableListHandle>(value);
     size_t size;
     check_torch(torch_list_size(list, &size));
-    std::vector<int64_t> items;
+    std::vector<T> items;
     for (size_t i = 0; i < size; ++i) {
       check_torch(torch_list_get_item(list, i, &value));
-      items.push_back(Parameter<int64_t>::unbox(value));
+      items.push_back(Parameter<T>::unbox(value));
     }
     check_torch(torch_delete_list(list));
     return items;
   }
 };
 
+// Takes a T from the stack.
+template <class T>
+T pop(Tag<T>, const StableIValue*& stack) {
+  return Parameter<T>::unbox(*stack++);
+}
+
+template <class... Members>
+std::tuple<Members...> pop(Tag<std::tuple<Members...>>, const StableIValue*& stack) {
+  return {pop(Tag<Members>{}, stack)...};
+}
+
 // Consumes the next argument of a schema, and says whether it has type T. Marks of mutation are skipped.
 template <class T>
-constexpr bool consume_argument(std::string_view& schema) {
+constexpr bool consume(Tag<T>, std::string_view& schema) {
   const size_t start = schema.find_first_not_of(", ");
   if (start == schema.npos) return false;
   schema.remove_prefix(start);
@@ -86,14 +101,61 @@ constexpr bool consume_argument(std::string_view& schema) {
   return type == Parameter<T>::kType && suffix == Parameter<T>::kSuffix;
 }
 
-template <class Result, class... Parameters>
-constexpr const char* result_of(Result (*)(Parameters...)) {
-  return std::is_void_v<Result> ? "()" : "Tensor?";
+template <class... Members>
+constexpr bool consume(Tag<std::tuple<Members...>>, std::string_view& schema) {
+  return (consume(Tag<Members>{}, schema) && ...);
 }
 
 template <class Result, class... Parameters>
 constexpr bool matches(std::string_view schema, Result (*)(Parameters...)) {
-  return (consume_argument<std::decay_t<Parameters>>(schema) && ...) && schema.empty();
+  return consume(Tag<std::tuple<std::decay_t<Parameters>...>>{}, schema) && schema.empty();
+}
+
+// For each result type: how a schema spells it, and how it goes onto the stack.
+template <class T>
+struct Result;
+
+template <>
+struct Result<void> {
+  static std::string type() { return ""; }
+};
+
+template <>
+struct Result<bool> {
+  static std::string type() { return "bool"; }
+  static void push(bool value, StableIValue*& stack) { *stack++ = value; }
+};
+
+template <>
+struct Result<std::string> {
+  static std::string type() { return "str"; }
+  static void push(const std::string& text, StableIValue*& stack) {
+    StringHandle handle;
+    check_torch(torch_new_string_handle(text.data(), text.size(), &handle));
+    *stack++ = reinterpret_cast<StableIValue>(handle);
+  }
+};
+
+template <>
+struct Result<OptionalTensor> {
+  static std::string type() { return "Tensor?"; }
+  static void push(OptionalTensor tensor, StableIValue*& stack) {
+    *stack++ = tensor ? reinterpret_cast<StableIValue>(new StableIValue(StableIValue(tensor->release()))) : 0;
+  }
+};
+
+template <class First, class... Others>
+struct Result<std::tuple<First, Others...>> {
+  static std::string type() { return (Result<First>::type() + ... + (", " + Result<Others>::type())); }
+  static void push(std::tuple<First, Others...> members, StableIValue*& stack) {
+    std::apply([&](auto&... each) { (Result<std::decay_t<decltype(each)>>::push(std::move(each), stack), ...); },
+               members);
+  }
+};
+
+template <class T, class... Parameters>
+std::string result_of(T (*)(Parameters...)) {
+  return Result<T>::type();
 }
 
 // Makes the device of the tensors shown to it current, and refuses a tensor that lies elsewhere.
@@ -128,23 +190,19 @@ class DeviceGuard {
   int device_ = -1;
 };
 
-template <class Result, class... Parameters>
-Result call(Result (*function)(Parameters...), const StableIValue* stack) {
-  std::tuple<std::decay_t<Parameters>...> arguments{Parameter<std::decay_t<Parameters>>::unbox(*stack++)...};
+template <class T, class... Parameters>
+T call(T (*function)(Parameters...), const StableIValue* stack, bool on_gpu) {
+  auto arguments = pop(Tag<std::tuple<std::decay_t<Parameters>...>>{}, stack);
   DeviceGuard guard;
-  std::apply([&](const auto&... each) { (guard.show(each), ...); }, arguments);
+  if (on_gpu) std::apply([&](const auto&... each) { (guard.show(each), ...); }, arguments);
   return std::apply(function, std::move(arguments));
 }
 
-template <auto kFunction>
+template <auto kFunction, bool kOnGpu>
 void boxed(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
-  if constexpr (std::is_void_v<decltype(call(kFunction, stack))>) {
-    call(kFunction, stack);
-  } else {
-    OptionalTensor result = call(kFunction, stack);
-    stack[0] = reinterpret_cast<StableIValue>(
-        result ? new StableIValue(reinterpret_cast<StableIValue>(result->release())) : nullptr);
-  }
+  using T = decltype(call(kFunction, stack, kOnGpu));
+  if constexpr (std::is_void_v<T>) call(kFunction, stack, kOnGpu);
+  else Result<T>::push(call(kFunction, stack, kOnGpu), stack);
 }
 
 }  // namespace megablocks::boxing

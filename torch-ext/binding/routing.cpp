@@ -29,9 +29,10 @@ T* dense(const OptionalTensor& tensor) {
 
 void cuda_row_map(const Tensor& expert_ids, const OptionalTensor& expert_weights, const Tensor& scratch,
                   const Tensor& offsets, const Tensor& row_tokens, const Tensor& row_weights, const Tensor& slot_rows) {
-  const RowMap map{matrix(expert_ids),      matrix(expert_weights),   int(expert_ids.numel()),
-                   int(expert_ids.size(1)), int(offsets.numel() - 1), dense<int>(offsets),
-                   dense<int>(row_tokens),  dense(row_weights),       dense<int>(slot_rows)};
+  const Routing routing{matrix(expert_ids),      matrix(expert_weights),  {}, false, int(expert_ids.size(0)),
+                        int(expert_ids.size(1)), int(offsets.numel() - 1), int(row_tokens.numel())};
+  const RowMap map{routing, dense<int>(offsets), dense<int>(row_tokens), expert_weights ? dense(row_weights) : nullptr,
+                   dense<int>(slot_rows)};
   row_map(map, dense<int>(scratch), scratch.numel(), offsets.stream());
 }
 MEGABLOCKS_OPERATOR(cuda_row_map,
@@ -58,8 +59,9 @@ MEGABLOCKS_OPERATOR(cuda_combine,
 
 void cuda_slot_sums(const Tensor& partials, const Tensor& slot_rows, const OptionalTensor& by_expert,
                     const OptionalTensor& expert_ids, const Tensor& out) {
-  slot_sums({matrix(partials), int(partials.size(1)), dense<int>(slot_rows), matrix(by_expert), matrix(expert_ids),
-             {dense(out), out.dtype(), 1, 1}, slot_rows.numel(), int(slot_rows.size(1))},
+  RowMap map{{matrix(expert_ids), {}, {}, false, int(slot_rows.size(0)), int(slot_rows.size(1))}};
+  map.slot_rows = dense<int>(slot_rows);
+  slot_sums({map, matrix(partials), int(partials.size(1)), matrix(by_expert), {dense(out), out.dtype(), 1, 1}},
             out.stream());
 }
 MEGABLOCKS_OPERATOR(cuda_slot_sums,

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+#include <array>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -19,8 +21,18 @@ inline void check_torch(AOTITorchError status) {
   if (status != 0) throw std::runtime_error("megablocks: a call into libtorch failed");
 }
 
+// Torch's number for each `Dtype`.
+inline const auto& dtype_codes() {
+  static const std::array codes{aoti_torch_dtype_uint8(),    aoti_torch_dtype_int8(),    aoti_torch_dtype_int16(),
+                                aoti_torch_dtype_int32(),    aoti_torch_dtype_int64(),   aoti_torch_dtype_float16(),
+                                aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float32(), aoti_torch_dtype_float64()};
+  return codes;
+}
+
 class Tensor {
  public:
+  using Sizes = std::vector<int64_t>;
+
   // Takes over the handle.
   explicit Tensor(AtenTensorHandle handle) : handle_(handle) {}
 
@@ -37,25 +49,23 @@ class Tensor {
   int64_t size(int64_t dim) const { return get<int64_t>(aoti_torch_get_size, dim); }
   int64_t stride(int64_t dim) const { return get<int64_t>(aoti_torch_get_stride, dim); }
   bool is_contiguous() const { return get<bool>(aoti_torch_is_contiguous); }
+  bool is_aligned(int bytes) const { return reinterpret_cast<uintptr_t>(data()) % bytes == 0; }
+
+  std::optional<Dtype> known_dtype() const {
+    const auto found = std::find(dtype_codes().begin(), dtype_codes().end(), get<int32_t>(aoti_torch_get_dtype));
+    return found == dtype_codes().end() ? std::nullopt : std::optional(Dtype(found - dtype_codes().begin()));
+  }
 
   Dtype dtype() const {
-    static const std::pair<int32_t, Dtype> kCodes[] = {
-        {aoti_torch_dtype_bfloat16(), Dtype::kBFloat16}, {aoti_torch_dtype_int32(), Dtype::kInt32},
-        {aoti_torch_dtype_float32(), Dtype::kFloat32},   {aoti_torch_dtype_float16(), Dtype::kFloat16},
-        {aoti_torch_dtype_int64(), Dtype::kInt64},       {aoti_torch_dtype_uint8(), Dtype::kUInt8},
-        {aoti_torch_dtype_int16(), Dtype::kInt16},       {aoti_torch_dtype_int8(), Dtype::kInt8},
-        {aoti_torch_dtype_float64(), Dtype::kFloat64}};
-    const int32_t code = get<int32_t>(aoti_torch_get_dtype);
-    for (const auto& [known, dtype] : kCodes) {
-      if (code == known) return dtype;
-    }
+    if (const auto known = known_dtype()) return *known;
     throw std::invalid_argument("megablocks: no kernel takes this dtype");
   }
 
   int element_size() const { return aoti_torch_dtype_element_size(get<int32_t>(aoti_torch_get_dtype)); }
 
-  bool is_cuda() const { return get<int32_t>(aoti_torch_get_device_type) == aoti_torch_device_type_cuda(); }
+  bool is_cuda() const { return device_type() == aoti_torch_device_type_cuda(); }
   int device() const { return get<int32_t>(aoti_torch_get_device_index); }
+  bool lies_with(const Tensor& other) const { return device_type() == other.device_type() && device() == other.device(); }
 
   // Torch's current stream on this tensor's device.
   cudaStream_t stream() const {
@@ -64,23 +74,33 @@ class Tensor {
     return static_cast<cudaStream_t>(stream);
   }
 
-  // Uninitialised and contiguous, with this tensor's shape, dtype and device. Nothing when memory has run out: only
-  // Python can raise torch's own error for that.
-  std::optional<Tensor> new_like() const {
-    const int64_t dims = dim();
-    std::vector<int64_t> numbers(2 * dims);
-    int64_t *const sizes = numbers.data(), *const strides = sizes + dims;
-    for (int64_t i = dims - 1, stride = 1; i >= 0; stride *= sizes[i--]) sizes[i] = size(i), strides[i] = stride;
+  // New, uninitialised tensors on this one's device. They throw `std::bad_alloc`.
+  Tensor new_strided(const Sizes& sizes, const Sizes& strides, Dtype dtype) const {
     AtenTensorHandle handle;
-    const AOTITorchError status = aoti_torch_empty_strided(dims, sizes, strides, get<int32_t>(aoti_torch_get_dtype),
-                                                           get<int32_t>(aoti_torch_get_device_type), device(), &handle);
-    return status ? std::nullopt : std::optional(Tensor(handle));
+    if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype_codes()[int(dtype)], device_type(),
+                                 device(), &handle))
+      throw std::bad_alloc();
+    return Tensor(handle);
+  }
+
+  Tensor new_empty(const Sizes& sizes, std::optional<Dtype> other_dtype = {}) const {
+    Sizes strides(sizes.size(), 1);
+    for (int i = int(sizes.size()) - 1; i > 0; --i) strides[i - 1] = strides[i] * sizes[i];
+    return new_strided(sizes, strides, other_dtype ? *other_dtype : dtype());
+  }
+
+  Tensor new_like() const {
+    Sizes sizes(dim());
+    for (size_t i = 0; i < sizes.size(); ++i) sizes[i] = size(i);
+    return new_empty(sizes);
   }
 
   // Hands over the handle.
   AtenTensorHandle release() { return handle_.release(); }
 
  private:
+  int32_t device_type() const { return get<int32_t>(aoti_torch_get_device_type); }
+
   template <class Result, class Getter, class... Arguments>
   Result get(Getter getter, Arguments... arguments) const {
     Result result;
@@ -101,15 +121,8 @@ T* data_or_null(const OptionalTensor& tensor) {
   return tensor ? tensor->data<T>() : nullptr;
 }
 
-struct FreeScratch {
-  void operator()(void* data) const { aoti_torch_cuda_caching_allocator_raw_delete(data); }
-};
-using Scratch = std::unique_ptr<void, FreeScratch>;
-
-// From torch's allocator, for the current device and stream, without the cost of a tensor. Null if memory has run out.
-inline Scratch new_scratch(int64_t bytes) {
-  void* data;
-  return Scratch(aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &data) ? nullptr : data);
+inline bool is_one_of(std::optional<Dtype> dtype, std::initializer_list<Dtype> dtypes) {
+  return std::count(dtypes.begin(), dtypes.end(), dtype);
 }
 
 }  // namespace megablocks

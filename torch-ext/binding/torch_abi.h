@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -13,6 +14,7 @@ using StableIValue = uint64_t;
 using AtenTensorHandle = struct AtenTensorOpaque*;
 using DeviceGuardHandle = struct DeviceGuardOpaque*;
 using StableListHandle = struct StableListOpaque*;
+using StringHandle = struct StringOpaque*;
 using TorchLibraryHandle = struct TorchLibraryOpaque*;
 
 AOTITorchError aoti_torch_library_init_fragment(const char* ns, const char* file, uint32_t line, TorchLibraryHandle*);
@@ -38,6 +40,7 @@ AOTITorchError aoti_torch_get_device_index(AtenTensorHandle, int32_t*);
 AOTITorchError torch_list_size(StableListHandle, size_t*);
 AOTITorchError torch_list_get_item(StableListHandle, size_t index, StableIValue*);
 AOTITorchError torch_delete_list(StableListHandle);
+AOTITorchError torch_new_string_handle(const char* data, size_t length, StringHandle*);
 
 int32_t aoti_torch_dtype_uint8();
 int32_t aoti_torch_dtype_int8();
@@ -65,7 +68,7 @@ namespace megablocks {
 
 using BoxedFunction = void (*)(StableIValue* stack, uint64_t inputs, uint64_t outputs);
 
-// Defines `torch.ops.<namespace>.<name>(<arguments>) -> <result>` with `function` as its CUDA kernel.
-bool register_operator(const char* name, const char* arguments, const char* result, BoxedFunction function);
+// Defines an operator in `torch.ops.<namespace>`, with `function` as its kernel for CUDA tensors or for any.
+bool register_operator(const std::string& schema, bool on_gpu, BoxedFunction function);
 
 }  // namespace megablocks

@@ -5,14 +5,25 @@ from __future__ import annotations
 import pkgutil
 import platform
 from collections.abc import Iterator
-from types import ModuleType
 
 import torch
 
 from ._version import __version__
-from .backend import dispatch, reference
+from .backend import dispatch, native, reference
+from .backend.activation import Activation, Function, Gate
+from .backend.formats import Weight
+from .backend.mxfp4 import MXFP4Weight
+from .backend.operands import Layer, Projection, Routing
 
 _BACKEND_NAMES = {"cuda": "CUDA", "triton": "Triton", "metal": "Metal", "reference": "PyTorch"}
+_KERNEL_NAMES = {"stream": "CUDA, streaming", "dense": "CUDA, Hopper GEMM", "packed": "CUDA, Hopper GEMM that unpacks"}
+_CALLS = (  # its name, whether the weights are packed, the tokens, and whether it trains
+    ("bfloat16 training", False, 8192, True),
+    ("bfloat16 prefill", False, 8192, False),
+    ("bfloat16 decoding", False, 1, False),
+    ("MXFP4 prefill", True, 8192, False),
+    ("MXFP4 decoding", True, 1, False),
+)
 
 
 def _default_device() -> tuple[torch.device, str]:
@@ -31,13 +42,33 @@ def _library(device: torch.device) -> str:
     return f"cannot run on this GPU. {reason}" if reason else "loaded"
 
 
-def _implementations(device: torch.device) -> Iterator[tuple[str, ModuleType]]:
+def _implementations(device: torch.device) -> Iterator[tuple[str, str]]:
     for module in pkgutil.iter_modules(reference.__path__):
-        if module.name == "grouped_gemm":  # the one choice that depends on the operands
-            for label, dtype in (("16-bit", torch.bfloat16), ("float32", torch.float32)):
-                yield f"grouped_gemm, {label}", dispatch.grouped_gemm(torch.empty(8, 8, dtype=dtype, device=device))
-        elif not module.name.startswith("_"):
-            yield module.name, dispatch.implementation(module.name, device)
+        if not module.name.startswith("_"):
+            name = _BACKEND_NAMES[dispatch.implementation(module.name, device).__name__.split(".")[-2]]
+            if (module.name, name) == ("grouped_gemm", "CUDA"):
+                name = "CUDA for 16 bits, else Triton" if dispatch.is_hopper(device) else "Triton"
+            yield module.name, name
+
+
+def _expert_kernels(device: torch.device) -> Iterator[tuple[str, str]]:
+    """What the chooser says of a layer with 64 experts, 8 of them for each token."""
+    if device.type != "cuda" or not dispatch.runs_cuda(torch.cuda.current_device()):
+        yield "experts", "composed of the operations below"
+        return
+
+    def weight(outputs: int, packed: bool) -> Weight:
+        blocks = torch.empty(64, outputs, 32, 16, dtype=torch.uint8, device="meta")
+        dense = blocks.new_empty(64, outputs, 1024, dtype=torch.bfloat16)
+        return MXFP4Weight(blocks, blocks.new_empty(blocks.shape[:3])) if packed else dense
+
+    major, swiglu = torch.cuda.get_device_capability()[0], Activation(Function.SILU, Gate.CONCATENATED)
+    for name, packed, tokens, training in _CALLS:
+        x = torch.empty(tokens, 1024, dtype=torch.bfloat16, device="meta")
+        routing = Routing(x.new_empty(tokens, 8, dtype=torch.int64), x.new_empty(tokens, 8))
+        layer = Layer(Projection(weight(2048, packed)), Projection(weight(1024, packed)), swiglu)
+        kernels = native.choose(x, routing, layer, major=major, training=training, batch_invariant=False)
+        yield name, _KERNEL_NAMES.get(kernels, "composed of the operations below")
 
 
 def main() -> None:
@@ -48,11 +79,9 @@ def main() -> None:
         "torch": torch.__version__,
         "CUDA library": _library(device),
         "device": description,
-        "": "",
-        **{name: _BACKEND_NAMES[module.__name__.split(".")[-2]] for name, module in _implementations(device)},
     }
-    for label, value in lines.items():
-        print(f"{label:24}{value}".rstrip())
+    for section in (lines.items(), _expert_kernels(device), _implementations(device)):
+        print(*(f"{label:24}{value}" for label, value in section), sep="\n", end="\n\n")
 
 
 if __name__ == "__main__":

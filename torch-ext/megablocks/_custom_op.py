@@ -36,13 +36,13 @@ class Operator(Protocol):
 
 
 def custom_op(
-    qualified_name: str, *, mutates_args: Sequence[str], tags: Sequence[torch.Tag] = ()
+    qualified_name: str, *, mutates_args: Sequence[str], schema: str | None = None, tags: Sequence[torch.Tag] = ()
 ) -> Callable[[_Function], Operator]:
-    """Makes an operator of an annotated function that has no default or keyword-only parameters.
+    """Makes an operator of a function, annotated or with a `schema`, that has no default or keyword-only parameters.
 
     Its results must alias neither its arguments nor each other. Only `torch.library.opcheck` checks that.
     """
-    return lambda function: _Definition(qualified_name, mutates_args, tags, function).operator
+    return lambda function: _Definition(qualified_name, mutates_args, schema, tags, function).operator
 
 
 def without_autograd(operator: Any) -> _Function:
@@ -62,10 +62,15 @@ def refuse_vmap(name: str) -> None:
 
 class _Definition:
     def __init__(
-        self, qualified_name: str, mutates_args: Sequence[str], tags: Sequence[torch.Tag], function: _Function
+        self,
+        qualified_name: str,
+        mutates_args: Sequence[str],
+        schema: str | None,
+        tags: Sequence[torch.Tag],
+        function: _Function,
     ) -> None:
         name = qualified_name.partition("::")[2]
-        schema = torch.library.infer_schema(function, mutates_args=mutates_args, op_name=name)
+        schema = name + (schema or torch.library.infer_schema(function, mutates_args=mutates_args))
         if "=" in schema or "*" in schema:
             raise TypeError(f"expected an operator without default or keyword-only parameters, got {schema}")
         _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
@@ -85,7 +90,7 @@ class _Definition:
         _LIBRARY.impl(name, self.device_kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, self.autograd_kernel, "Autograd", with_keyset=True)
         torch.library.register_fake(qualified_name, lambda *args: self.fake(*args), lib=_LIBRARY)
-        if self.written or self.has_lists:
+        if self.operator._schema.is_mutable or self.has_lists:
             refuse_vmap(name)
 
     def register_fake(self, fake: _Function) -> _Function:

@@ -5,22 +5,42 @@ torch has no public way to ask about any of these, so the private names that ans
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _get_dispatch_mode, _TorchDispatchModeKey
+from torch._C import (
+    _any_requires_grad,
+    _are_functorch_transforms_active,
+    _get_dispatch_mode,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _TorchDispatchModeKey,
+)
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 _FAKE, _PROXY = _TorchDispatchModeKey.FAKE, _TorchDispatchModeKey.PROXY
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def is_transformed() -> bool:
     """Whether forward mode or a `torch.func` transform is on. A path around the operators must then stand back."""
     return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
+
+
+def is_eager(tensors: Sequence[object]) -> bool:
+    """Whether these are plain tensors or None, and nothing traces, transforms or watches what is done to them."""
+    if is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or is_transformed():
+        return False
+    return _PLAIN.issuperset(map(type, tensors))
+
+
+def needs_gradient(tensors: Sequence[object]) -> bool:
+    """For eager code, where it is several times as quick as a loop."""
+    return torch.is_grad_enabled() and _any_requires_grad(*tensors)
 
 
 def refuse_tangents(name: str, *values: object) -> None:

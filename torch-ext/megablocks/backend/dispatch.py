@@ -11,16 +11,12 @@ import functools
 import importlib
 import importlib.util
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import ModuleType
 
 import torch
-from torch import Tensor
 
 from .._ops import ops
-
-_Layout = tuple[torch.dtype, int, Sequence[int], Sequence[int]]  # dtype, address modulo 16, shape, strides
-_HOPPER_SPAN = 8 * (2**32 - 1)  # elements: the Hopper GEMM numbers the 16-byte vectors of a matrix in 32 bits
 
 # Process-wide, not thread-local: autograd runs backward on threads of its own.
 _forced: str | None = None
@@ -39,17 +35,7 @@ def force(backend: str) -> Iterator[None]:
 
 def implementation(operation: str, device: torch.device) -> ModuleType:
     """The module that runs `operation` for tensors on `device`."""
-    return _choose(operation, device, _forced, None)
-
-
-def grouped_gemm(*operands: Tensor, activated: tuple[int, int] | None = None) -> ModuleType:
-    """The grouped GEMM for these matrices: Hopper's where it can take them all, and the results that follow.
-
-    `activated` is (rows, features) of an activated product, which its operands do not show.
-    """
-    device = operands[0].device
-    fits = device.type == "cuda" and is_hopper(device) and _fits_hopper(tuple(map(_layout, operands)), activated)
-    return _choose("grouped_gemm", device, _forced, None if fits else "cuda")
+    return _choose(operation, device, _forced)
 
 
 def runs_cuda(gpu: int) -> bool:
@@ -88,38 +74,11 @@ def why_not_cuda(device: torch.device) -> str | None:
     return None
 
 
-def _layout(operand: Tensor) -> _Layout:
-    return operand.dtype, operand.data_ptr() % 16, operand.shape, operand.stride()
-
-
-@functools.lru_cache(maxsize=1024)
-def _fits_hopper(layouts: tuple[_Layout, ...], activated: tuple[int, int] | None) -> bool:
-    if not all(_fits_tma(*layout) for layout in layouts):
-        return False
-    rows, features = activated or (max((shape[0] for _, _, shape, _ in layouts if len(shape) == 2), default=1), 0)
-    weights = [(shape, strides) for _, _, shape, strides in layouts if len(shape) == 3]
-    alike = len({strides[2] == 1 for _, strides in weights}) < 2  # gate and up
-    widest_result = sum(max(shape[1:]) for shape, _ in weights)
-    return alike and rows > 0 and features % 8 == 0 and rows * widest_result < _HOPPER_SPAN
-
-
-def _fits_tma(dtype: torch.dtype, misalignment: int, shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """16-bit, and made of whole, aligned 16-byte vectors. Only weights may be column-major."""
-    if dtype not in (torch.bfloat16, torch.float16) or misalignment or 0 in shape:
-        return False
-    *outer, (_, pitch), (length, step) = axes = list(zip(shape, strides))
-    if outer and step != 1:
-        (length, step), (_, pitch) = axes[1:]
-    counts = (*shape[1:], strides[0], pitch)
-    whole = step == 1 and length <= pitch < 2**30 and all(count > 0 and count % 8 == 0 for count in counts)
-    return whole and all(size * stride < _HOPPER_SPAN for size, stride in axes)
-
-
 @functools.cache
-def _choose(operation: str, device: torch.device, forced: str | None, excluded: str | None) -> ModuleType:
+def _choose(operation: str, device: torch.device, forced: str | None) -> ModuleType:
     for backend in (forced, *_candidates(device)):
         name = f"{__package__}.{backend}.{operation}"
-        if backend not in (None, excluded) and importlib.util.find_spec(name):
+        if backend is not None and importlib.util.find_spec(name):
             return importlib.import_module(name)
     raise LookupError(f"no backend has the operation {operation!r}")
 

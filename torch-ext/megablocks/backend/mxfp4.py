@@ -1,21 +1,20 @@
-"""The MXFP4 weight type."""
+"""The MXFP4 format."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Union
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from .._checks import check_tensor
-
-BLOCK = 32  # values that share a scale
+from .formats import PackedWeight
+from .reference._mxfp4 import BLOCK, dequantize
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class MXFP4Weight:
+class MXFP4Weight(PackedWeight):
     """Expert weights [E, out, in] at 4.25 bits each, as gpt-oss checkpoints store them. Nothing is copied.
 
     Attributes:
@@ -25,6 +24,7 @@ class MXFP4Weight:
 
     blocks: Tensor
     scales: Tensor
+    format: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         blocks, scales = self.blocks, self.scales
@@ -35,24 +35,13 @@ class MXFP4Weight:
             raise ValueError(f"blocks and scales: expected contiguous tensors, got strides {strides}")
 
     @property
+    def values(self) -> Tensor:
+        return self.blocks
+
+    @property
     def shape(self) -> torch.Size:
-        """[E, out, in]: that of the weights this stands for."""
         experts, outputs, blocks = self.scales.shape
         return torch.Size((experts, outputs, blocks * BLOCK))
 
-    @property
-    def device(self) -> torch.device:
-        return self.blocks.device
-
-    def to(self, device: torch.device | str | int) -> MXFP4Weight:
-        return MXFP4Weight(self.blocks.to(device), self.scales.to(device))
-
-
-Weight = Union[Tensor, MXFP4Weight]
-
-
-def split_scales(weights: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """`weights`, all of one kind, as an operator takes them: (blocks, scales), or for tensors (weights, nothing)."""
-    if isinstance(weights[0], MXFP4Weight):
-        return [weight.blocks for weight in weights], [weight.scales for weight in weights]
-    return weights, ()
+    def dequantize(self, expert: int) -> Tensor:
+        return dequantize(self.blocks[expert], self.scales[expert])

@@ -1,4 +1,4 @@
-"""Counting each expert's slots, and dropping those past its capacity."""
+"""The row map on its own: for counting each expert's slots, and for dropping those past its capacity."""
 
 from __future__ import annotations
 
@@ -6,7 +6,21 @@ import torch
 from torch import Tensor
 
 from .._checks import readable
-from ._expert_ops import row_map
+from .._custom_op import custom_op
+from .._ops import add_op_namespace_prefix
+from ..backend import dispatch
+from ..backend.reference.row_map import new_row_map
+
+
+@custom_op(add_op_namespace_prefix("row_map"), mutates_args=())
+def row_map(expert_ids: Tensor, expert_weights: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns (offsets, row_tokens, row_weights, slot_rows), as backend/reference/row_map.py defines them."""
+    return dispatch.implementation("row_map", expert_ids.device).row_map(expert_ids, expert_weights, experts)
+
+
+@row_map.register_fake
+def _(expert_ids: Tensor, expert_weights: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return new_row_map(expert_ids, expert_weights, experts, expert_ids.numel())
 
 
 def count_slots(expert_ids: Tensor, expert_weights: Tensor, experts: int) -> Tensor:

@@ -1,279 +1,311 @@
-"""The operators under `moe_experts`: the row map, then the two halves of an expert, each with its backward.
+"""The expert pass under torch: its operators and its one autograd node.
 
-    experts_up      x --gather, GEMM--> preact, and as a by-product activation(preact)
-    experts_down    preact --activation, GEMM, weighted combine--> output
-
-The gradient flows through `preact` alone. `experts_down` takes the by-product to save recomputing it, and
-does not keep it: its backward makes it again inside the GEMM that needs it.
+Each pass is the native one, or where that declines the composed one. That choice lies inside the operators, so one
+compiled graph serves every number of tokens. An eager call on plain tensors has nobody to show an operator to, and
+goes around them: they would cost a small step a quarter of its host time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from .._aliasing import may_overlap
 from .._custom_op import custom_op
+from .._flops import register_flops
 from .._ops import add_op_namespace_prefix
-from ..backend import dispatch
-from ..backend.activation import Activation, Function
-from ..backend.reference._precision import wide_dtype
+from .._transforms import is_eager, needs_gradient
+from ..backend import composed, native, settings
+from ..backend.groups import send_sizes
+from ..backend.operands import (
+    LAYER_SCHEMA,
+    LAYER_TENSORS,
+    ROUTING_SCHEMA,
+    ROW_MAP_SCHEMA,
+    Gradients,
+    Layer,
+    Routing,
+    RowMap,
+    Wanted,
+)
+from ..backend.reference.row_map import new_row_map
+
+# Every operator's arguments start so.
+_OPERANDS = f"Tensor x, {ROUTING_SCHEMA}, {ROW_MAP_SCHEMA}, {LAYER_SCHEMA}"
+_FORWARD = f"{_OPERANDS}, Tensor? gate_into, Tensor? up_into, Tensor? down_into"
+_NAMES = [argument.split()[1] for argument in _FORWARD.split(", ")]
+_ROUTING, _ROW_MAP, _LAYER, _REST = map(_NAMES.index, ("expert_ids", "offsets", "w_gate", "gate_into"))
+_W_UP, _DOWN_BIAS = map(_NAMES.index, ("w_up", "down_bias"))
+_NO_MAP = RowMap()
 
 
-@custom_op(add_op_namespace_prefix("row_map"), mutates_args=())
-def row_map(expert_ids: Tensor, expert_weights: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns (offsets, row_tokens, row_weights, slot_rows), as backend/reference/row_map.py defines them."""
-    return dispatch.implementation("row_map", expert_ids.device).row_map(expert_ids, expert_weights, experts)
+def infer_unchecked(x: Tensor, routing: Routing, layer: Layer) -> Tensor | None:
+    """The result, if the native pass gives it from the arguments as they came. Checks would double the host's time."""
+    if torch.compiler.is_compiling() or routing.max_rows is not None or not layer.activation.function:
+        return None
+    if layer.up.gate is not None and layer.up.bias is not None:  # the pass would take it for a bias of both
+        return None
+    packed = layer.pack()
+    tensors = (x, routing.ids, routing.weights, routing.counts, *packed[:LAYER_TENSORS])
+    if x is None or not is_eager(tensors) or not native.serves(x) or needs_gradient(tensors):
+        return None
+    return native.forward(x, *routing, *packed, False, False, None)[1]
 
 
-@row_map.register_fake
-def _(expert_ids: Tensor, expert_weights: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    rows = expert_ids.numel()
-    return (
-        expert_ids.new_empty(experts + 1, dtype=torch.int32),
-        expert_ids.new_empty(rows, dtype=torch.int32),
-        expert_ids.new_empty(rows, dtype=wide_dtype(expert_weights.dtype)),
-        expert_ids.new_empty(expert_ids.shape, dtype=torch.int32),
-    )
+def infer(x: Tensor, routing: Routing, layer: Layer, out: Tensor | None) -> Tensor:
+    """The result: `out` itself, if the pass could write it in place."""
+    arguments = (x, *routing, *_NO_MAP, *layer.pack())
+    tensors = _tensors(arguments)
+    if x.is_meta or not is_eager((*tensors, out)) or needs_gradient(tensors):
+        return experts_inference(*arguments)
+    if out is not None and not _can_take_result(out, x, tensors):
+        out = None
+    return _forward(arguments, training=False, out=out)[0]
 
 
-@custom_op(add_op_namespace_prefix("experts_up"), mutates_args=())
-def experts_up(
-    x: Tensor,
-    w_gate: Tensor | None,
-    w_up: Tensor,
-    bias: Tensor | None,
-    offsets: Tensor,
-    row_tokens: Tensor,
-    slot_rows: Tensor,
-    function: int,
-    gate: int,
-    alpha: float,
-    limit: float,
-    keep_preact: bool,
-) -> tuple[Tensor, Tensor]:
-    """Returns (preact, activated). The first has no rows unless kept, the second none for the identity."""
-    activation = Activation(function, gate, alpha, limit)
-    weights = _present(w_gate, w_up)
-    preact, activated = _up_outputs(x, weights, row_tokens, activation, keep_preact)
-    fused = function != Function.IDENTITY
-    dispatch.grouped_gemm(x, *weights, activated=(row_tokens.shape[0], activated.shape[1])).activated_matmul(
-        x,
-        weights,
-        offsets,
-        preact if keep_preact else None,
-        activated if fused else None,
-        gather=row_tokens,
-        bias=bias,
-        activation=activation,
-    )
-    if not fused:  # the caller's own function will see every row
-        dispatch.implementation("row_map", x.device).clear_spare_rows(preact, offsets)
-    return preact, activated
+def _can_take_result(out: Tensor, x: Tensor, operands: Sequence[Any]) -> bool:
+    """It may be `x` itself, all of which has been read by then. The last kernel still reads the other operands."""
+    others = operands[1:] if out is x else operands
+    dense = out.is_contiguous() and out.data_ptr() % 16 == 0
+    return dense and not any(each is not None and may_overlap(out, each) for each in others)
 
 
-@experts_up.register_fake
-def _(x: Tensor, w_gate: Tensor | None, w_up: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    _, _, row_tokens, _, *activation, keep_preact = rest
-    return _up_outputs(x, _present(w_gate, w_up), row_tokens, Activation(*activation), keep_preact)
+def train(
+    x: Tensor, routing: Routing, layer: Layer, buffers: Sequence[Tensor | None], count: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The differentiable result, and with `count` each expert's slots."""
+    arguments = (x, *routing, *_NO_MAP, *layer.pack(), *buffers)
+    if not x.is_meta and is_eager((*_tensors(arguments), *buffers)):
+        return _Experts.apply(*arguments, count)
+    result, _, offsets, *_ = experts(*arguments)
+    return result, offsets.diff() if count else None
 
 
-def _up_outputs(
-    x: Tensor, weights: Sequence[Tensor], row_tokens: Tensor, activation: Activation, keep_preact: bool
-) -> tuple[Tensor, Tensor]:
-    rows, columns = row_tokens.shape[0], len(weights) * weights[0].shape[1]
-    return (
-        x.new_empty(rows if keep_preact else 0, columns),
-        x.new_empty(0 if activation.function == Function.IDENTITY else rows, activation.features(columns)),
-    )
+def train_half(
+    x: Tensor, routing: Routing, row_map: RowMap, layer: Layer, buffers: Sequence[Tensor | None]
+) -> tuple[Tensor, RowMap]:
+    """`train` for a layer with one projection. The first half makes the row map that the second takes."""
+    result, _, *made = experts(x, *routing, *row_map, *layer.pack(), *buffers)
+    return result, RowMap(made[0]) if routing.ids is None else RowMap(*made)
 
 
-@custom_op(add_op_namespace_prefix("experts_up_backward"), mutates_args=())
-def experts_up_backward(
-    grad_preact: Tensor,
-    x: Tensor,
-    w_gate: Tensor | None,
-    w_up: Tensor,
-    offsets: Tensor,
-    row_tokens: Tensor,
-    slot_rows: Tensor,
-    wanted: Sequence[bool],
-) -> list[Tensor]:
-    """The `wanted` ones among the gradients of (x, the weights, bias)."""
-    weights = _present(w_gate, w_up)
-    gemm = dispatch.grouped_gemm(x, grad_preact, *weights)
-    grads = []
-    if wanted[0]:
-        grad_rows = x.new_empty(grad_preact.shape[0], x.shape[1])
-        gemm.matmul(grad_preact, [weight.mT for weight in weights], offsets, grad_rows)
-        grads.append(dispatch.implementation("combine", x.device).combine(grad_rows, slot_rows, None))
-        del grad_rows
-    grad_bias = None
-    if wanted[1]:
-        grad_weights = [_empty_grad(weight) for weight in weights]
-        grads += grad_weights
-        outs = [grad.mT for grad in grad_weights]
-        grad_bias = gemm.weight_grad_matmul(
-            x, grad_preact, offsets, outs, gather=row_tokens, sum_of="y" if wanted[2] else None
-        )
-    elif wanted[2]:
-        grad_bias = dispatch.implementation("group_sums", x.device).group_sums(grad_preact, offsets)
-    return grads if grad_bias is None else [*grads, grad_bias]
+def _tensors(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return (*arguments[: _ROUTING + 3], *arguments[_LAYER : _LAYER + LAYER_TENSORS])
 
 
-@experts_up_backward.register_fake
-def _(grad_preact: Tensor, x: Tensor, w_gate: Tensor | None, w_up: Tensor, *rest: Any) -> list[Tensor]:
-    grads = (
-        [x.new_empty(x.shape)],
-        [_empty_grad(weight) for weight in _present(w_gate, w_up)],
-        [x.new_empty(w_up.shape[0], grad_preact.shape[1])],
-    )
-    return [grad for group, wanted in zip(grads, rest[-1]) if wanted for grad in group]
+def _unpack(arguments: Sequence[Any]) -> tuple[Tensor, Routing, RowMap, Layer]:
+    routing, row_map = Routing(*arguments[_ROUTING:_ROW_MAP]), RowMap(*arguments[_ROW_MAP:_LAYER])
+    return arguments[0], routing, row_map, Layer.unpack(arguments[_LAYER:_REST])
 
 
-def _save_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, w_gate, w_up, _, offsets, row_tokens, slot_rows, *_ = inputs
-    ctx.save_for_backward(x, w_gate, w_up, offsets, row_tokens, slot_rows)
-    ctx.mark_non_differentiable(output[1])
+# The passes, from packed arguments.
+
+
+def _forward(
+    arguments: Sequence[Any], *, training: bool, count: bool = False, out: Tensor | None = None
+) -> tuple[Any, Any, Any, Sequence[Any]]:
+    """(result, preact, counts, row map)."""
+    x, ids, weights, counts, max_rows = arguments[:_ROW_MAP]
+    if counts is not None and counts.is_cpu:
+        counts = send_sizes("counts", counts, x.shape[0], x.device)
+    if settings.batch_invariant and (x.data_ptr() % 16 or x.stride(0) != x.shape[1]):  # these choose kernels
+        x = x.clone(memory_format=torch.contiguous_format)
+    first = (x, ids, weights, counts, max_rows)
+    if native.serves(x):
+        ran, result, preact, sizes, *kept = native.forward(*first, *arguments[_LAYER:_REST], training, count, out)
+        if ran and out is not None:
+            torch.autograd.graph.increment_version(out)
+        if ran:
+            return out if result is None else result, preact, sizes, kept
+    result, preact, row_map = composed.forward(*_unpack((*first, *arguments[_ROW_MAP:])), training)
+    return result, preact, row_map.offsets.diff() if count else None, row_map
+
+
+def _backward(arguments: Sequence[Any], grad: Tensor, preact: Tensor | None, wanted: Wanted) -> Gradients:
+    """With `preact` the down projection's pass, and without it the up projection's."""
+    x, rest = arguments[0], arguments[_ROUTING:_REST]
+    if preact is None:
+        ran, *grads = native.up_backward(grad, x, *rest, *wanted) if native.serves(x) else (False,)
+        return Gradients(*grads) if ran else composed.up_backward(grad, *_unpack(arguments), wanted)
+
+    bias, dots = arguments[_DOWN_BIAS], None
+    if wanted.routing and bias is not None:  # all E of a token's products cost less than a pass over the rows
+        with torch.autocast(grad.device.type, enabled=False):
+            dots = grad @ bias.T
+    ran, *grads = native.down_backward(grad, preact, *rest, *wanted, dots) if native.serves(x) else (False,)
+    if ran:
+        return Gradients(*grads)
+    _, routing, row_map, layer = _unpack(arguments)
+    gradients = composed.down_backward(grad, preact, routing, row_map, layer, wanted, dots)
+    if layer.up.weight is None:
+        composed.without_spare_rows(gradients.rows, row_map.offsets)
+    return gradients
+
+
+# The autograd node.
+
+
+def _save(ctx: Any, arguments: Sequence[Any], preact: Tensor | None, row_map: Sequence[Any]) -> None:
+    """The buffers are not saved tensors: other backward passes may add to them before this one runs."""
+    x, ids, weights, _, ctx.max_rows = arguments[:_ROW_MAP]
+    numbers = _LAYER + LAYER_TENSORS
+    ctx.save_for_backward(preact, x, ids, weights, *row_map, *arguments[_LAYER:numbers])
+    ctx.numbers, ctx.buffers = arguments[numbers:_REST], arguments[_REST : _REST + 3]
     ctx.set_materialize_grads(False)
 
 
-def _up_backward(ctx: Any, grad_preact: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if grad_preact is None:
-        return (None,) * 12
-    saved = ctx.saved_tensors
-    want_x, want_gate, want_up, want_bias = ctx.needs_input_grad[:4]
-    want_weights = want_gate or want_up
-    grads = experts_up_backward(grad_preact.contiguous(), *saved, (want_x, want_weights, want_bias))
-    return _spread(grads, (want_x, want_weights and saved[1] is not None, want_weights, want_bias), 12)
+def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    needs, found = dict(zip(_NAMES, ctx.needs_input_grad)), {}
+    if grad is not None:
+        grad, (gate_into, up_into, down_into) = grad.contiguous(), ctx.buffers
+        preact, x, ids, weights, *tensors = ctx.saved_tensors
+        arguments = (x, ids, weights, None, ctx.max_rows, *tensors, *ctx.numbers)
+        eager = not (torch.is_grad_enabled() or grad.is_meta) and is_eager((grad, x, ids, weights, *tensors))
+        run = _backward if eager else _backward_as_operator
+        second_half = arguments[_W_UP] is None  # of a layer: its input stands for preact
+        if (preact := x if second_half else preact) is not None:
+            wanted = Wanted(True, needs["expert_weights"], False, needs["w_down"], needs["down_bias"], None, down_into)
+            grad, found["expert_weights"], _, found["w_down"], found["down_bias"] = run(arguments, grad, preact, wanted)
+        if second_half:
+            found["x"] = grad
+        else:
+            del preact  # or it would lie beside the up projection's buffers, and raise the peak by a fifth
+            if eager:
+                ctx.maybe_clear_saved_tensors()
+            wanted = Wanted(needs["x"], False, needs["w_gate"], needs["w_up"], needs["up_bias"], gate_into, up_into)
+            if any(wanted[:5]):
+                found["x"], _, found["w_gate"], found["w_up"], found["up_bias"] = run(arguments, grad, None, wanted)
+    return (*map(found.get, _NAMES), None)[: len(ctx.needs_input_grad)]
 
 
-experts_up.register_autograd(_up_backward, setup_context=_save_up)
+class _Experts(torch.autograd.Function):
+    """`experts` and its formula without the dispatcher. Its last argument asks for the counts."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        result, preact, counts, row_map = _forward(arguments, training=True, count=arguments[-1])
+        _save(ctx, arguments, preact, row_map)
+        return result, counts
+
+    backward = staticmethod(_differentiate)
 
 
-@custom_op(add_op_namespace_prefix("experts_down"), mutates_args=())
-def experts_down(
-    preact: Tensor,
-    expert_weights: Tensor,
-    w_down: Tensor,
-    bias: Tensor | None,
-    activated: Tensor,
-    expert_ids: Tensor,
-    offsets: Tensor,
-    row_tokens: Tensor,
-    row_weights: Tensor,
-    slot_rows: Tensor,
-    function: int,
-    gate: int,
-    alpha: float,
-    limit: float,
-) -> Tensor:
-    """The layer's output [T, H]. `activated` must equal the activation of `preact`."""
-    rows = activated.new_empty(activated.shape[0], w_down.shape[1])
-    dispatch.grouped_gemm(activated, w_down).matmul(activated, [w_down], offsets, rows, bias=bias)
-    return dispatch.implementation("combine", rows.device).combine(rows, slot_rows, expert_weights)
+# The operators. An operator's result must be a tensor, so an empty one stands for None.
 
 
-@experts_down.register_fake
-def _(preact: Tensor, expert_weights: Tensor, w_down: Tensor, *rest: Any) -> Tensor:
-    return preact.new_empty(expert_weights.shape[0], w_down.shape[1])
+def _tensor_results(results: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(0) if result is None else result for result in results)
 
 
-@custom_op(add_op_namespace_prefix("experts_down_backward"), mutates_args=())
-def experts_down_backward(
-    grad: Tensor,
-    preact: Tensor,
-    expert_weights: Tensor,
-    w_down: Tensor,
-    bias: Tensor | None,
-    expert_ids: Tensor,
-    offsets: Tensor,
-    row_tokens: Tensor,
-    row_weights: Tensor,
-    slot_rows: Tensor,
-    function: int,
-    gate: int,
-    alpha: float,
-    limit: float,
-    wanted: Sequence[bool],
-) -> list[Tensor]:
-    """The `wanted` ones among the gradients of (preact, expert_weights, w_down, bias)."""
-    device = grad.device
-    gemm = dispatch.grouped_gemm(grad, preact, w_down)
-    grad_preact, weighted, partials = gemm.activation_grad_matmul(
-        grad,
-        w_down.mT,
-        offsets,
-        preact,
-        row_weights,
-        gather=row_tokens,
-        activation=Activation(function, gate, alpha, limit),
+@custom_op(add_op_namespace_prefix("experts_inference"), mutates_args=(), schema=f"({_OPERANDS}) -> Tensor")
+def experts_inference(*arguments: Any) -> Tensor:
+    return _forward(arguments, training=False)[0]
+
+
+def _refuse_backward(ctx: Any, grad: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "moe_experts has no gradient through MXFP4 weights. Run it under torch.no_grad(), "
+        "or train on dequantize_mxfp4(weight)."
     )
-    grads = []
-    if wanted[0]:
-        if function == Function.IDENTITY or torch.is_anomaly_enabled():  # both look at every row
-            dispatch.implementation("row_map", device).clear_spare_rows(grad_preact, offsets)
-        grads.append(grad_preact)
-    if wanted[1]:
-        addends = None if bias is None else (_bias_dots(grad, bias), expert_ids)
-        slot_sums = dispatch.implementation("combine", device).slot_sums
-        grads.append(slot_sums(partials, slot_rows, expert_weights.dtype, addends))
-    grad_bias, rows = None, {"gather": row_tokens, "row_weights": row_weights}
-    if wanted[2]:
-        grads.append(_empty_grad(w_down))
-        grad_bias = gemm.weight_grad_matmul(
-            grad, weighted, offsets, grads[-1:], sum_of="x" if wanted[3] else None, **rows
-        )
-    elif wanted[3]:
-        grad_bias = dispatch.implementation("group_sums", device).group_sums(grad, offsets, **rows)
-    return grads if grad_bias is None else [*grads, grad_bias]
 
 
-@experts_down_backward.register_fake
-def _(grad: Tensor, preact: Tensor, expert_weights: Tensor, w_down: Tensor, *rest: Any) -> list[Tensor]:
-    grads = (
-        preact.new_empty(preact.shape),
-        expert_weights.new_empty(expert_weights.shape),
-        _empty_grad(w_down),
-        w_down.new_empty(w_down.shape[:2]),
+experts_inference.register_fake(lambda x, *rest: x.new_empty(x.shape))
+experts_inference.register_autograd(_refuse_backward)
+
+
+@custom_op(add_op_namespace_prefix("experts"), mutates_args=(), schema=f"({_FORWARD}) -> ({', '.join(['Tensor'] * 6)})")
+def experts(*arguments: Any) -> tuple[Tensor, ...]:
+    """The result, preact, and the row map unless it was given."""
+    result, preact, _, row_map = _forward(arguments, training=True)
+    return _tensor_results((result, preact, *(row_map if arguments[_ROW_MAP] is None else _NO_MAP)), result)
+
+
+@experts.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    x, routing, given, layer = _unpack(arguments)
+    (up, down, _), (ids, weights, *_), rows, made = layer, routing, routing.rows(x), _NO_MAP
+    if given.offsets is None:
+        offsets = x.new_empty(layer.experts + 1, dtype=torch.int32)
+        made = RowMap(offsets) if ids is None else RowMap(*new_row_map(ids, weights, layer.experts, rows))
+    preact = None if up.weight is None else x.new_empty(rows, up.columns)
+    if down.weight is None:
+        return _tensor_results((preact, None, *made), x)
+    return _tensor_results((x.new_empty(rows if ids is None else ids.shape[0], down.columns), preact, *made), x)
+
+
+def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    _, routing, row_map, (up, down, _) = _unpack(inputs)
+    if row_map.offsets is None:
+        row_map = RowMap(output[2]) if routing.ids is None else RowMap(*output[2:])
+    ctx.mark_non_differentiable(*output[1:])
+    _save(ctx, inputs, None if up.weight is None or down.weight is None else output[1], row_map)
+
+
+experts.register_autograd(_differentiate, setup_context=_setup_context)
+
+
+def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    grad, preact, *wanted = arguments[_REST:]
+    return _tensor_results(_backward(arguments[:_REST], grad, preact, Wanted(*wanted)), grad)
+
+
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    (x, routing, _, layer), (grad, preact, *flags) = _unpack(arguments), arguments[_REST:]
+    wanted, (rows, projection) = Wanted(*flags), (x, layer.up) if preact is None else (preact, layer.down)
+    new_weights = zip((projection.gate, projection.weight), wanted.new_weights(projection))
+    gradients = (
+        rows.new_empty(rows.shape) if wanted.rows else None,
+        routing.weights.new_empty(routing.weights.shape) if wanted.routing else None,
+        *(composed.new_gradient(weight) if is_new else None for weight, is_new in new_weights),
+        grad.new_empty(layer.experts, projection.columns) if wanted.bias else None,
     )
-    return [grad for grad, wanted in zip(grads, rest[-1]) if wanted]
+    return _tensor_results(gradients, grad)
 
 
-def _bias_dots(grad: Tensor, bias: Tensor) -> Tensor:
-    """[T, E]: each token's gradient times each expert's bias. All E of them cost less than a pass over the rows."""
-    with torch.autocast(grad.device.type, enabled=False):
-        return grad @ bias.T
+# Both take all the operands, so that a second derivative by any of them reaches an operator, which refuses it.
+_BACKWARD = (
+    f"{_OPERANDS}, Tensor grad, Tensor? preact, bool rows, bool routing, bool gate_weight, bool weight, bool bias"
+)
+_FIVE = f"({', '.join(['Tensor'] * len(Gradients._fields))})"
+experts_backward = custom_op(
+    add_op_namespace_prefix("experts_backward"), mutates_args=(), schema=f"({_BACKWARD}) -> {_FIVE}"
+)(_run_backward)
+experts_adding_backward = custom_op(
+    add_op_namespace_prefix("experts_adding_backward"),
+    mutates_args=(),  # the buffers' versions stay: a compiled graph saves them, and other passes may add to them first
+    schema=f"({_BACKWARD}, Tensor(a!)? gate_into, Tensor(b!)? into) -> {_FIVE}",
+)(_run_backward)
 
 
-def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4], *inputs[5:10])
-    ctx.activation = inputs[10:]
+def _backward_as_operator(arguments: Sequence[Any], grad: Tensor, preact: Tensor | None, wanted: Wanted) -> Gradients:
+    if wanted.gate_into is None and wanted.into is None:
+        results = experts_backward(*arguments, grad, preact, *wanted[:5])
+    else:
+        results = experts_adding_backward(*arguments, grad, preact, *wanted)
+    layer = Layer.unpack(arguments[_LAYER:])
+    made = (*wanted[:2], *wanted.new_weights(layer.up if preact is None else layer.down), wanted.bias)
+    return Gradients(*(result if is_made else None for result, is_made in zip(results, made)))
 
 
-def _down_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad[:4]
-    grads = experts_down_backward(grad.contiguous(), *ctx.saved_tensors, *ctx.activation, wanted)
-    return _spread(grads, wanted, 14)
+def _flops(*arguments: Any) -> int:
+    """Spare rows count too, so that the routing need not be read."""
+    x, routing, _, (up, down, _) = _unpack(arguments)
+    sizes = [0 if each.weight is None else each.columns * each.weight.shape[2] for each in (up, down)]
+    return 2 * routing.rows(x) * sum(sizes)
 
 
-experts_down.register_autograd(_down_backward, setup_context=_save_down)
+def _backward_flops(*arguments: Any) -> int:
+    (x, routing, _, layer), (_, preact, *flags) = _unpack(arguments), arguments[_REST:]
+    wanted, projection = Wanted(*flags), layer.up if preact is None else layer.down
+    products = wanted.rows + (wanted.gate or wanted.weight)
+    return 2 * routing.rows(x) * projection.columns * projection.weight.shape[2] * products
 
 
-def _present(w_gate: Tensor | None, w_up: Tensor) -> list[Tensor]:
-    return [w_up] if w_gate is None else [w_gate, w_up]
-
-
-def _empty_grad(weight: Tensor) -> Tensor:
-    """Dense, and in the weight's own order of dimensions, so that autograd adopts it without a copy."""
-    if weight.stride(1) == 1 and weight.stride(2) != 1:
-        return weight.new_empty(weight.mT.shape).mT
-    return weight.new_empty(weight.shape)
-
-
-def _spread(grads: list[Tensor], given: Sequence[bool], arguments: int) -> tuple[Tensor | None, ...]:
-    """One entry for each argument of an operator: the next gradient where `given`, else None."""
-    remaining = iter(grads)
-    return (*(next(remaining) if flag else None for flag in given), *(None,) * (arguments - len(given)))
+for _operator in (experts, experts_inference):
+    register_flops(_operator, _flops)
+for _operator in (experts_backward, experts_adding_backward):
+    _operator.register_fake(_fake_backward)
+    register_flops(_operator, _backward_flops)

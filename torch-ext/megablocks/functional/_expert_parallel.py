@@ -17,9 +17,11 @@ from torch import Tensor
 
 from .._autocast import autocast
 from .._checks import COMPUTE_DTYPES, check_tensor
+from .._transforms import refuse_transforms
 from ..backend import dispatch
-from ._expert_ops import row_map
-from ._moe_experts import _check_routing
+from ..backend.operands import Routing
+from ._capacity import row_map
+from ._expert_checks import checked_choices
 
 
 class Sharding(NamedTuple):
@@ -77,7 +79,8 @@ def expert_parallel(
         The output [T, H], and how many of this rank's slots chose each expert (int32 [E]).
     """
     check_tensor("x", x, shape=("T", "H"), dtypes=COMPUTE_DTYPES)
-    _check_routing(x, expert_ids, expert_weights)
+    expert_ids = checked_choices(x, Routing(expert_ids, expert_weights)).ids
+    refuse_transforms("expert parallelism", x, expert_weights)
     exchange = _Exchange(expert_ids, expert_weights.detach(), experts, group)
     rows, row_weights = _ToExperts.apply(autocast(x), expert_weights, exchange)
     rows = local_experts(rows, exchange.local_ids[:, None], row_weights[:, None])

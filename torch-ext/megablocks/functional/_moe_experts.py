@@ -1,44 +1,47 @@
-"""`moe_experts`: checks its arguments, then runs the operators."""
+"""`moe_experts` and `grouped_experts`: they make a `Layer` and a `Routing` of their arguments, and run the pass."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Union
 
 import torch
 from torch import Tensor
 
 from .._autocast import autocast, is_autocast
-from .._checks import COMPUTE_DTYPES, INTEGER_DTYPES, check_shape, check_tensor
-from ..backend.activation import Activation, Gate
-from ..backend.mxfp4 import MXFP4Weight, Weight
+from .._checks import COMPUTE_DTYPES, check_tensor
+from ..backend.activation import Activation
+from ..backend.formats import PackedWeight
+from ..backend.operands import Layer, Projection, Routing, RowMap
 from ..backend.reference._activation import split_gate
 from ..backend.reference._precision import wide_dtype
-from ._activations import ClampedSwiGLU, describe
-from ._expert_ops import experts_down, experts_up, row_map
-from ._inference import infer, infer_unchecked
+from . import _expert_ops
+from ._accumulated import AccumulatedWeight
+from ._activations import ClampedSwiGLU, call_unfused, describe
+from ._expert_checks import check_layer, check_out, checked_choices, checked_counts
 
-# Rows and experts are numbered in 32 bits. Element offsets have 64.
-MAX_SLOTS = 2**31 - 2**16
-MAX_EXPERTS = 2**15
+_Weight = Union[Tensor, PackedWeight, AccumulatedWeight]
+_Activation = Union[str, ClampedSwiGLU, Callable[[Tensor], Tensor]]
 
 
 def moe_experts(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    w_up: Tensor | MXFP4Weight,
-    w_down: Tensor | MXFP4Weight,
+    w_up: _Weight,
+    w_down: _Weight,
     *,
-    w_gate: Tensor | MXFP4Weight | None = None,
+    w_gate: _Weight | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: str | ClampedSwiGLU | Callable[[Tensor], Tensor] = "silu",
+    activation: _Activation = "silu",
     gate: str | None = "concatenated",
+    out: Tensor | None = None,
+    max_rows: int | None = None,
 ) -> Tensor:
     """Sends each token through its chosen experts and returns the weighted sum of their outputs.
 
-    For inference, the weights may all be `MXFP4Weight`s.
+    Any weight may be an `AccumulatedWeight`. For inference, the weights may all be `MXFP4Weight`s.
 
     Args:
         x: [..., H].
@@ -52,128 +55,141 @@ def moe_experts(
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", a `ClampedSwiGLU`, or any callable. With
             `gate=None` a callable gets whole rows, and may map them to another width F.
         gate: "concatenated" (gate first), "interleaved" (gate in the even rows) or None.
+        out: where to write the result, in a call that needs no gradient. It may be `x`.
+        max_rows: a bound on the slots that are not skipped, by which buffers are then sized. More than that is an
+            error: on a GPU, an assertion on the device.
 
     Returns:
         [..., H] in `x`'s dtype, or in autocast's.
     """
-    return experts_with_offsets(
-        x, expert_ids, expert_weights, w_up, w_down, w_gate, up_bias, down_bias, activation, gate
-    )[0]
+    routing = Routing(expert_ids, expert_weights, None, max_rows)
+    up, down = Projection(w_up, w_gate, up_bias), Projection(w_down, None, down_bias)
+    return run_experts(x, routing, up, down, activation, gate, out)[0]
 
 
-def experts_with_offsets(
-    x: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    w_up: Any,
-    w_down: Any,
-    w_gate: Any = None,
+def grouped_experts(
+    rows: Tensor,
+    counts: Tensor,
+    w_up: _Weight,
+    w_down: _Weight,
+    *,
+    row_weights: Tensor | None = None,
+    w_gate: _Weight | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: str | ClampedSwiGLU | Callable[[Tensor], Tensor] = "silu",
+    activation: _Activation = "silu",
     gate: str | None = "concatenated",
-) -> tuple[Tensor, Tensor | None]:
-    """`moe_experts`' result, and the row map's offsets if it made one: the layers count tokens from them."""
-    if isinstance(x, Tensor) and is_autocast(x):
-        x, w_up, w_down = _cast(x), _cast(w_up), _cast(w_down)
-        w_gate, up_bias, down_bias = _cast(w_gate), _cast(up_bias), _cast(down_bias)
-    between = describe(activation, gate, w_gate is not None)
-    if between.function and (w_gate is None or up_bias is None):
-        out = infer_unchecked(x, expert_ids, expert_weights, w_gate, w_up, w_down, up_bias, down_bias, between)
-        if out is not None:
-            return out, None
+    out: Tensor | None = None,
+) -> Tensor:
+    """The experts on rows that are already sorted by expert. The other arguments are as in `moe_experts`.
 
-    fused, layout = bool(between.function), between.gate
-    check_tensor("x", x, dtypes=COMPUTE_DTYPES)
-    _check_routing(x, expert_ids, expert_weights)
-    free_width = not fused and layout == Gate.NONE.value
-    _check_weights(x, w_up, w_down, w_gate, up_bias, down_bias, layout, free_width)
-    packed = isinstance(w_up, MXFP4Weight)
+    Args:
+        rows: [R, H]. Those past the counts may hold anything. Their results and gradients are zero.
+        counts: [E], any integer dtype, on the CPU or on the rows' device. They sum to R or less.
+        row_weights: [R], any float dtype. They multiply the results.
+
+    Returns:
+        [R, H] in the rows' dtype, or in autocast's.
+    """
+    check_tensor("rows", rows, shape=("R", "H"), dtypes=COMPUTE_DTYPES)
+    check_tensor("counts", counts)
+    up, down = Projection(w_up, w_gate, up_bias), Projection(w_down, None, down_bias)
+    return run_experts(rows, Routing(None, row_weights, counts), up, down, activation, gate, out)[0]
+
+
+def run_experts(
+    x: Tensor,
+    routing: Routing,
+    up: Projection,
+    down: Projection,
+    activation: _Activation,
+    gate: str | None,
+    out: Tensor | None = None,
+    *,
+    count: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The result from unchecked arguments. With `count` also each expert's slots, if training gave them on its way."""
+    layer = Layer(up, down, describe(activation, gate, up.gate is not None))
+    if isinstance(x, Tensor) and is_autocast(x):
+        x, layer = autocast(x), _map_tensors(autocast, layer)
+    if out is None and (result := _expert_ops.infer_unchecked(x, routing, layer)) is not None:
+        return result, None
+
+    layer, buffers = _without_buffers(x, layer)
+    if routing.counts is None:
+        routing = checked_choices(x, routing)
+    check_layer(x, layer)
+    if routing.counts is not None:
+        routing = checked_counts(x, routing, layer.experts)
+    packed, fused = isinstance(up.weight, PackedWeight), bool(layer.activation.function)
     if packed and not fused:
         raise ValueError(f"activation: MXFP4 weights expect a named activation or a ClampedSwiGLU, got {activation!r}")
-
-    shape = x.shape
-    if len(shape) != 2:
-        x, expert_ids, expert_weights = _matrix(x), _matrix(expert_ids), _matrix(expert_weights)
-    x = x.contiguous()
-    if (x.dtype == torch.float64) != (expert_weights.dtype == torch.float64):
-        expert_weights = expert_weights.to(wide_dtype(x.dtype))  # the kernels scale rows in their accumulators' dtype
-    if w_gate is not None and up_bias is not None:
-        up_bias = torch.cat([torch.zeros_like(up_bias), up_bias], 1)
-    differentiable = (x, expert_weights, w_up, w_down, w_gate, up_bias, down_bias)
+    differentiable = (x, routing.weights, *layer.up, *layer.down)
     training = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in differentiable)
+    if out is not None:
+        check_out(out, x, training)
 
-    if fused and (packed or not training):
-        weights = (w_up, w_down) if w_gate is None else (w_gate, w_up, w_down)
-        out = infer(x, expert_ids, expert_weights, weights, up_bias, down_bias, between)
-        return (out if len(shape) == 2 else out.view(shape)), None
-
-    offsets, row_tokens, row_weights, slot_rows = row_map(expert_ids, expert_weights.detach(), w_up.shape[0])
-    preact, activated = experts_up(x, w_gate, w_up, up_bias, offsets, row_tokens, slot_rows, *between, True)
+    tokens, routing, layer = _as_kernels_take(x, routing, layer)
+    counts = None
     if not fused:
-        preact = _call_activation(activation, preact, layout, w_down.shape[2])
-        activated, between = preact.detach(), Activation()
-    routing = (expert_ids, offsets, row_tokens, row_weights, slot_rows)
-    out = experts_down(preact, expert_weights, w_down, down_bias, activated, *routing, *between)
-    return (out if len(shape) == 2 else out.view(shape)), offsets
+        result, counts = _run_around(activation, tokens, routing, layer, buffers, count)
+    elif training and not packed:
+        result, counts = _expert_ops.train(tokens, routing, layer, buffers, count)
+    else:
+        result = _expert_ops.infer(tokens, routing, layer, out)
+    if result is not out:
+        result = result if x.dim() == 2 else result.view(x.shape)
+        result = result if out is None else out.copy_(result)
+    return result, counts
 
 
-def _cast(value: Weight | None) -> Tensor:
-    return autocast(value) if isinstance(value, Tensor) else value  # type: ignore[return-value]
+def _run_around(
+    activation: Any, x: Tensor, routing: Routing, layer: Layer, buffers: tuple[Any, ...], count: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The layer as two halves, with a callable that the kernels do not know between them."""
+    (up, down, between), absent = layer, Projection(None)
+    fixed = routing if routing.weights is None else routing._replace(weights=routing.weights.detach())
+    preact, row_map = _expert_ops.train_half(x, fixed, RowMap(), Layer(up, absent, between), buffers)
+    gate, linear = split_gate(preact, between.gate) if between.gate else (preact, None)
+    activated = call_unfused(activation, gate, linear, down.weight.shape[2])
+    result, _ = _expert_ops.train_half(activated, routing, row_map, Layer(absent, down, Activation()), buffers)
+    return result, row_map.offsets.diff() if count else None
 
 
-def _matrix(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(0).flatten(0, -2)
+def _map_tensors(function: Callable[[Tensor], Tensor], layer: Layer) -> Layer:
+    up, down = (Projection(*[function(t) if isinstance(t, Tensor) else t for t in each]) for each in layer[:2])
+    return Layer(up, down, layer.activation)
 
 
-def _check_routing(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
-    if x.dim() == 0:
-        raise ValueError("x: expected shape [..., H], got []")
-    device = x.device
-    check_tensor("expert_ids", expert_ids, shape=(*x.shape[:-1], "K"), dtypes=INTEGER_DTYPES, device=device)
-    check_tensor("expert_weights", expert_weights, shape=expert_ids.shape, dtypes=COMPUTE_DTYPES, device=device)
-    if expert_ids.numel() > MAX_SLOTS:
-        raise ValueError(f"expert_ids: expected at most {MAX_SLOTS} entries, got {expert_ids.numel()}")
+def _without_buffers(x: Tensor, layer: Layer) -> tuple[Layer, tuple[Any, ...]]:
+    """Takes each `AccumulatedWeight` apart. The buffers are those of (gate, up, down), or None."""
+    up, down, activation = layer
+    weights, buffers = [up.gate, up.weight, down.weight], [None, None, None]
+    for index, each in enumerate(weights):
+        if isinstance(each, AccumulatedWeight):
+            weight, buffers[index] = each.weight, each.into  # type: ignore[call-overload]
+            if torch.is_grad_enabled() and not weight.requires_grad:  # or there might be no backward pass
+                weight = weight.detach().requires_grad_()
+            weights[index] = autocast(weight)
+            layer = Layer(
+                Projection(weights[1], weights[0], up.bias), Projection(weights[2], None, down.bias), activation
+            )
+    return layer, tuple(buffers)
 
 
-def _check_weights(
-    x: Tensor,
-    w_up: Weight,
-    w_down: Weight,
-    w_gate: Weight | None,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    layout: int,
-    free_width: bool,
-) -> None:
-    hidden, dtypes, device = x.shape[-1], (x.dtype,), x.device
-    joined = layout != Gate.NONE.value and w_gate is None
-    check_weight = _check_mxfp4 if isinstance(w_up, MXFP4Weight) else check_tensor
-    check_weight("w_up", w_up, shape=("E", "2F" if joined else "F", hidden), dtypes=dtypes, device=device)
-    experts, columns, _ = w_up.shape
-    if not 0 < experts <= MAX_EXPERTS:
-        raise ValueError(f"w_up: expected 1 to {MAX_EXPERTS} experts, got {experts}")
-    if joined and columns % 2:
-        raise ValueError(f"w_up: expected an even number of rows (gate and up together), got {columns}")
-    features = "F" if free_width else columns // 2 if joined else columns
-    check_weight("w_down", w_down, shape=(experts, hidden, features), dtypes=dtypes, device=device)
-    if w_gate is not None:
-        check_weight("w_gate", w_gate, shape=w_up.shape, dtypes=dtypes, device=device)
-    if up_bias is not None:
-        check_tensor("up_bias", up_bias, shape=(experts, columns), dtypes=dtypes, device=device)
-    if down_bias is not None:
-        check_tensor("down_bias", down_bias, shape=(experts, hidden), dtypes=dtypes, device=device)
-
-
-def _check_mxfp4(name: str, value: object, *, shape: Sequence[int | str], dtypes: object, device: torch.device) -> None:
-    if not isinstance(value, MXFP4Weight):
-        raise TypeError(f"{name}: expected an MXFP4Weight, as w_up is one, got {type(value).__name__}")
-    check_shape(name, value.shape, shape)
-    check_tensor(name, value.blocks, device=device)
-
-
-def _call_activation(activation: Any, preact: Tensor, layout: int, features: int) -> Tensor:
-    gate, up = (preact, None) if layout == Gate.NONE.value else split_gate(preact, layout)
-    activated = activation(gate.contiguous())  # a copy of a gate: the function may work in place
-    check_tensor("activation's result", activated, shape=(preact.shape[0], features), device=preact.device)
-    return (activated if up is None else activated * up).to(preact.dtype).contiguous()
+def _as_kernels_take(x: Tensor, routing: Routing, layer: Layer) -> tuple[Tensor, Routing, Layer]:
+    """Dense tokens [T, H], routing without batch dimensions, and a dense bias for all of a product's columns."""
+    ids, weights, counts, max_rows = routing
+    if x.dim() != 2:
+        x, ids, weights = (tensor.unsqueeze(0).flatten(0, -2) for tensor in (x, ids, weights))
+    # The kernels scale rows in their accumulators' dtype. The row map converts a token's narrower weights.
+    if weights is not None and (ids is None or (x.dtype == torch.float64) != (weights.dtype == torch.float64)):
+        weights = weights.to(wide_dtype(x.dtype))
+        weights = weights.contiguous() if ids is None else weights
+    up, down, activation = layer
+    if up.bias is not None:
+        bias = up.bias.contiguous() if up.gate is None else torch.cat([torch.zeros_like(up.bias), up.bias], 1)
+        up = up._replace(bias=bias)
+    if down.bias is not None:
+        down = down._replace(bias=down.bias.contiguous())
+    return x.contiguous(), Routing(ids, weights, counts, max_rows), Layer(up, down, activation)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._checks import COMPUTE_DTYPES, check_tensor
 from ..backend.mxfp4 import BLOCK, MXFP4Weight
-from ..backend.reference._mxfp4 import dequantize, quantize
+from ..backend.reference._mxfp4 import quantize
 
 
 def quantize_mxfp4(weight: Tensor) -> MXFP4Weight:
@@ -34,6 +34,6 @@ def dequantize_mxfp4(weight: MXFP4Weight, dtype: torch.dtype = torch.bfloat16) -
     if dtype not in COMPUTE_DTYPES:
         raise ValueError(f"dtype: expected {' or '.join(map(str, COMPUTE_DTYPES))}, got {dtype}")
     out = weight.blocks.new_empty(weight.shape, dtype=dtype)
-    for expert, (blocks, scales) in enumerate(zip(weight.blocks, weight.scales)):
-        out[expert] = dequantize(blocks, scales)
+    for expert in range(len(out)):
+        out[expert] = weight.dequantize(expert)
     return out

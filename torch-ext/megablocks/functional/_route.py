@@ -13,7 +13,7 @@ from .._custom_op import custom_op
 from .._ops import add_op_namespace_prefix
 from ..backend import dispatch
 from ..backend.router import RankBy, Scoring, Selection, Weighting
-from ._moe_experts import MAX_EXPERTS
+from ._expert_checks import MAX_EXPERTS
 
 _SCORINGS = {
     "softmax": Scoring.SOFTMAX.value,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..functional._moe_experts import MAX_EXPERTS
+from ..functional._expert_checks import MAX_EXPERTS
 from ._arguments import FLOAT32, INT32, check_operand, check_sizes
 from ._operator import backend, writes
 from ._views import apart

@@ -13,7 +13,8 @@ from .._custom_op import custom_op
 from .._flops import register_flops
 from .._ops import add_op_namespace_prefix
 from ..backend import dispatch
-from ..functional._moe_experts import MAX_EXPERTS, MAX_SLOTS
+from ..backend.groups import checked_sizes
+from ..functional._expert_checks import MAX_EXPERTS, MAX_SLOTS
 
 
 def checked_operands(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool) -> tuple[Tensor, Tensor]:
@@ -47,13 +48,13 @@ def _product_shape(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_a: bool, tra
 def _multiply(a: Tensor, b: Tensor, out: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
     """Fills and returns `out`, which is contiguous."""
     offsets = _offsets(batch_sizes, a, None if trans_a else out)
-    a = _with_dense_rows(a)
+    a, products = _with_dense_rows(a), dispatch.implementation("grouped_gemm", a.device)
     if trans_a:
         b = _with_dense_rows(b)
-        dispatch.grouped_gemm(a, b, out).weight_grad_matmul(a, b, offsets, [out])
+        products.weight_grad_matmul(a, b, offsets, [out])
     else:
         weight = b if trans_b else b.mT
-        dispatch.grouped_gemm(a, weight, out).matmul(a, [weight], offsets, out)
+        products.matmul(a, [weight], offsets, out)
     return out
 
 
@@ -63,12 +64,7 @@ def _offsets(batch_sizes: Tensor, a: Tensor, out: Tensor | None) -> Tensor:
     backend = dispatch.implementation("group_offsets", device)
     if not (batch_sizes.is_cpu or a.is_cpu):
         return backend.group_offsets(readable(batch_sizes).to(device), rows, out)
-    sizes = batch_sizes.tolist()
-    offsets = [0, *itertools.accumulate(sizes)]
-    if min(sizes) < 0:
-        raise ValueError(f"batch_sizes: expected sizes of 0 or more, got {min(sizes)}")
-    if offsets[-1] > rows:
-        raise ValueError(f"batch_sizes: expected a sum of at most the {rows} rows of a, got {offsets[-1]}")
+    offsets = [0, *itertools.accumulate(checked_sizes("batch_sizes", batch_sizes, rows))]
     if out is not None and offsets[-1] < rows:
         out[offsets[-1] :].zero_()
     return backend.send_offsets(offsets, device)

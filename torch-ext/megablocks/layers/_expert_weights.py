@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_tensor, checked_integers
-from .._transforms import current_trace
-from ..functional._moe_experts import experts_with_offsets
+from ..backend.operands import Projection
+from ..functional import grouped_experts
 from ..functional._scale_gradient import scale_gradient
 from . import arguments, common, mpu
 from .arguments import Arguments, InitFn
@@ -135,18 +135,9 @@ class ExpertWeights(nn.Module):
         self._mark()
 
 
-def run_fused(
-    x: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    activation_fn: Callable[[Tensor], Tensor],
-    w1: Tensor,
-    w2: Tensor,
-    v1: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """`experts_with_offsets` for weights in MegaBlocks' terms, each [E, F, H]."""
-    w_up, w_gate = (w1, None) if v1 is None else (v1, w1)
-    return experts_with_offsets(x, expert_ids, expert_weights, w_up, w2.mT, w_gate, None, None, activation_fn, None)
+def projections(w1: Tensor, w2: Tensor, v1: Tensor | None = None) -> tuple[Projection, Projection]:
+    """(up, down) from weights in MegaBlocks' terms, each [E, F, H]."""
+    return Projection(w1) if v1 is None else Projection(v1, w1), Projection(w2.mT)
 
 
 def run_grouped(
@@ -157,14 +148,9 @@ def run_grouped(
     w2: Tensor,
     v1: Tensor | None = None,
 ) -> Tensor:
-    """`run_fused` for rows [R, H] that are sorted by expert, `counts[e]` for each. Rows past the last give zero."""
+    """`grouped_experts` in MegaBlocks' terms."""
     check_tensor("w1", w1, shape=("E", "F", "H"))
     check_tensor("x", x, shape=("R", w1.shape[2]))
     counts = checked_integers("tokens_per_expert", counts, shape=(len(w1),))
-    rows = x.shape[0]
-    can_read = counts.is_cpu and not torch.compiler.is_compiling() and current_trace() is None
-    if can_read and (counts.min() < 0 or sum(counts.tolist()) > rows):
-        raise ValueError(f"tokens_per_expert: expected counts that sum to at most {rows}, got {counts.tolist()}")
-    ends = counts.long().clamp(max=rows).cumsum(0).to(x.device, non_blocking=counts.is_cpu)
-    ids = torch.bucketize(torch.arange(rows, device=x.device), ends, right=True)
-    return run_fused(x, ids[:, None], x.new_ones(rows, 1), activation_fn, w1, w2, v1)[0]
+    up, down = projections(w1, w2, v1)
+    return grouped_experts(x, counts, up.weight, down.weight, w_gate=up.gate, activation=activation_fn, gate=None)

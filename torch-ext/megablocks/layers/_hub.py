@@ -14,11 +14,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backend.mxfp4 import BLOCK, MXFP4Weight, Weight
+from ..backend.formats import Weight
+from ..backend.mxfp4 import BLOCK, MXFP4Weight
 from ..functional import ClampedSwiGLU, route
 from ._hub_functional import Experts, expert_capacity, jittered, router_logits, token_matrix, uniform_ids
 from ._hub_host import departure_from_gpt_oss, has_experts_interface, has_forward, must_be_called
 from ._hub_shared_expert import add_shared_expert
+from ._invariant import dense_products
 
 
 class MegaBlocksMoeMLP(nn.Module):
@@ -119,7 +121,8 @@ def _route(host: Any, tokens: Tensor, call_router: bool) -> tuple[int, Tensor, T
     router, experts = host.router, host.experts
     tokens = jittered(tokens, getattr(experts, "jitter_eps", None) if host.training else None)
     norm = getattr(experts, "normalize_expert_weights", None)
-    result: Any = router(tokens) if must_be_called(router) or (call_router and has_forward(router)) else None
+    with dense_products():
+        result: Any = router(tokens) if must_be_called(router) or (call_router and has_forward(router)) else None
     from_host = isinstance(result, tuple) and len(result) >= 3
     if from_host:
         logits, weights, ids = result[:3]

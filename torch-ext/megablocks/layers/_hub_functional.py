@@ -16,12 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._checks import COMPUTE_DTYPES, check_int, check_tensor
-from ..backend.mxfp4 import MXFP4Weight, Weight
+from ..backend.formats import Weight
+from ..backend.mxfp4 import MXFP4Weight
 from ..functional import ClampedSwiGLU, moe_experts, route
 from ..functional._capacity import count_slots, drop_overflow
 from ..functional._expert_parallel import Sharding, expert_parallel
 from ..functional._scale_gradient import scale_gradient
 from ._expert_weights import resolve_dtensor
+from ._invariant import dense_products
 
 
 class Experts(NamedTuple):
@@ -112,7 +114,8 @@ def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     check_tensor("the router's weight", weight, shape=("E", x.shape[1]), device=x.device)
     if bias is not None:
         check_tensor("the router's bias", bias, shape=weight.shape[:1], device=x.device)
-    return F.linear(x, weight, bias)
+    with dense_products():
+        return F.linear(x, weight, bias)
 
 
 def uniform_ids(like: Tensor, experts: int) -> Tensor:

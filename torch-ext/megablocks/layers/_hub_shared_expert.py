@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._checks import check_int, check_tensor
-from ..backend.mxfp4 import Weight
+from ..backend.formats import Weight
 from ._hub_functional import local_parameter, moe_forward
+from ._invariant import dense_products
 from .arguments import InitFn
 
 
@@ -53,7 +54,10 @@ def add_shared_expert(
     for name, bias, weight in (("shared_up_proj_bias", up_bias, up), ("shared_down_proj_bias", down_bias, down)):
         if bias is not None:
             check_tensor(name, bias, shape=weight.shape[:1], device=x.device)
-    shared = F.linear((F.gelu if activation_fn is None else activation_fn)(F.linear(x, up, up_bias)), down, down_bias)
+    with dense_products():
+        shared = F.linear(
+            (F.gelu if activation_fn is None else activation_fn)(F.linear(x, up, up_bias)), down, down_bias
+        )
     if mean_with is None:
         return shared + routed
     return torch.add(shared / (mean_with + 1), routed, alpha=mean_with / (mean_with + 1))

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._transforms import current_trace, has_fakes, refuse_transforms
-from ..backend.reference._precision import wide_dtype, widen
+from .._transforms import current_trace, has_fakes, is_eager, refuse_transforms
+from ..backend import dispatch
+from ..backend.reference import balance
+from ..backend.reference._precision import widen
 
 _UNREAD_LIMIT = 32  # calls of one layer. A step that shares a layer between depths makes fewer
 
@@ -100,34 +104,35 @@ ROUTER_LOGITS = Record(  # [T, E]
 )
 
 
-class _WeighScores(torch.autograd.Function):
-    """The sum of each layer's scores [T, E] times its row of `factors` [layers, E], in the factors' dtype.
-
-    All tokens get the same gradient, so it is one row with stride 0. Autograd's own would write out all T.
-    """
+class _Imbalance(torch.autograd.Function):
+    """All tokens get the same gradient, so it is one row with stride 0. Autograd's own would write out all T."""
 
     @staticmethod
-    def forward(ctx: Any, factors: Tensor, *scores: Tensor) -> Tensor:
-        ctx.save_for_backward(factors)
-        ctx.shape, ctx.dtypes = scores[0].shape, [layer.dtype for layer in scores]
-        return (_stack([layer.sum(0, dtype=factors.dtype) for layer in scores]) * factors).sum()
+    def forward(ctx: Any, counts: Sequence[Tensor], factor: float, dtype: torch.dtype, *scores: Tensor) -> Tensor:
+        ctx.save_for_backward(*counts)
+        ctx.factor, ctx.shape, ctx.dtypes = factor, scores[0].shape, [layer.dtype for layer in scores]
+        return _balance(*scores, *counts).balancing_loss(counts, scores, factor, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows = ctx.saved_tensors[0] * grad
-        return None, *(rows[layer].to(dtype).expand(ctx.shape) for layer, dtype in enumerate(ctx.dtypes))
+        counts, dtype = ctx.saved_tensors, functools.reduce(torch.promote_types, ctx.dtypes)
+        rows = _balance(grad, *counts).balancing_gradient(counts, ctx.factor, grad, dtype)
+        return None, None, None, *(row.to(dtype).expand(ctx.shape) for row, dtype in zip(rows.unbind(), ctx.dtypes))
 
 
-def imbalance(counts: Sequence[Tensor], scores: Sequence[Tensor], top_k: int, weight: float) -> Tensor:
-    """`weight * E / (T * K)` times the sum over layers and experts of count * mean score, in float32 or wider."""
+def _balance(*tensors: Tensor) -> ModuleType:
+    """A tracer gets PyTorch's operators, which a compiler fuses itself. So does a second derivative."""
+    fused = is_eager(tensors) and not torch.is_grad_enabled()
+    return dispatch.implementation("balance", tensors[0].device) if fused else balance
+
+
+def imbalance(
+    counts: Sequence[Tensor], scores: Sequence[Tensor], top_k: int, weight: float, dtype: torch.dtype
+) -> Tensor:
+    """`weight * E / (T * K)` times the sum over layers and experts of count * mean score, rounded to `dtype`."""
     tokens, experts = scores[0].shape
-    factors = _stack(counts).to(wide_dtype(scores[0].dtype)) * (weight * experts / (max(tokens, 1) ** 2 * top_k))
     refuse_transforms("the load-balancing loss", scores)
-    return _WeighScores.apply(factors, *scores)
-
-
-def _stack(rows: Sequence[Tensor]) -> Tensor:
-    return rows[0][None] if len(rows) == 1 else torch.stack(list(rows))
+    return _Imbalance.apply(counts, weight * experts / (max(tokens, 1) ** 2 * top_k), dtype, *scores)
 
 
 def mean_squared_logsumexp(logits: Tensor) -> Tensor:

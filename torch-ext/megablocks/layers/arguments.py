@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._checks import check_int
-from ..functional._moe_experts import MAX_EXPERTS
+from ..functional._expert_checks import MAX_EXPERTS
 
 __all__ = ["DEFAULT_ACTIVATION_FN", "Arguments", "InitFn", "from_megatron"]
 

@@ -30,6 +30,7 @@ class ParallelDroplessMLP(moe.ParallelMLP):
 
     sparse_forward_once = grouped_forward_once = moe.ParallelMLP.forward_once
     _unfused_methods = ("permute_and_compute", "grouped_permute_and_compute", "sparse_permute_and_compute")
+    _counting_methods = ("forward_fn", "forward_once", "grouped_forward_once", "sparse_forward_once")
 
     def __init__(self, args: Arguments) -> None:
         super().__init__(args)

@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from .. import ops
 from .._autocast import autocast
 from .._checks import check_tensor, checked_integers
+from ..backend.operands import Routing
 from ..functional._activations import runs_class_forward
 from ..functional._capacity import count_slots, drop_overflow
 from ..functional._expert_parallel import expert_parallel
+from ..functional._moe_experts import run_experts
 from . import _losses, arguments, common, mlp, mpu, router, sharedexpert_registry
-from ._expert_weights import ExpertWeights, resolve_dtensor, run_fused
+from ._expert_weights import ExpertWeights, projections, resolve_dtensor
+from ._invariant import dense_products
 from .arguments import Arguments
 
 __all__ = [
@@ -53,12 +56,14 @@ class MoE(nn.Module):
         out = self.experts(x, *self.router(x))
         if self.shared_expert is None:
             return out
+        with dense_products():
+            shared = self.shared_expert(x)
         if not isinstance(out, tuple):
-            return self.shared_expert.add_experts_sharedexpert(self.shared_expert(x), out)
+            return self.shared_expert.add_experts_sharedexpert(shared, out)
         out, bias = out
         if self.args.shared_expert_weighted_sum:
             bias = bias * mlp._routed_share(self.args)
-        return self.shared_expert.add_experts_sharedexpert(self.shared_expert(x), out), bias
+        return self.shared_expert.add_experts_sharedexpert(shared, out), bias
 
 
 class ParallelMLP(nn.Module):
@@ -67,6 +72,7 @@ class ParallelMLP(nn.Module):
     mlp: Any  # clients put any module here
     bias: nn.Parameter | None
     _unfused_methods: ClassVar[tuple[str, ...]] = ("permute_and_compute",)
+    _counting_methods: ClassVar[tuple[str, ...]] = ("forward_fn", "forward_once")  # their counts may cost a sort
 
     def __init__(self, args: Arguments) -> None:
         super().__init__()
@@ -91,9 +97,14 @@ class ParallelMLP(nn.Module):
     def forward(
         self, x: Tensor, scores: Tensor, expert_weights: Tensor, top_experts: Tensor
     ) -> Tensor | tuple[Tensor, Tensor]:
-        out, tokens_per_expert = self.forward_fn(x, expert_weights, top_experts)
         if self.training and self.args.moe_loss_weight > 0:
+            out, tokens_per_expert = self.forward_fn(x, expert_weights, top_experts)
             _losses.BALANCING.add((tokens_per_expert, scores), self)
+        elif self._is_parallel or _overrides_any(self, self._counting_methods):
+            out, _ = self.forward_fn(x, expert_weights, top_experts)
+        else:
+            tokens, ids, weights = self._matrices(x, top_experts, expert_weights)
+            out, _ = self._run_local(tokens, ids, weights, self._capacity(tokens.shape[0]))
         if x.dim() != 2:
             out = out.view(x.shape)
         if self.bias is None:
@@ -111,7 +122,7 @@ class ParallelMLP(nn.Module):
     def forward_once(self, x: Tensor, expert_weights: Tensor, top_experts: Tensor) -> tuple[Tensor, Tensor]:
         """The output [T, H], and how many slots chose each expert (int32 [E]), dropped ones included."""
         x, ids, weights = self._matrices(x, top_experts, expert_weights)
-        out, counts = self._run_local(x, ids, weights, self._capacity(x.shape[0]))
+        out, counts = self._run_local(x, ids, weights, self._capacity(x.shape[0]), count=True)
         return out, count_slots(ids, weights, self._local_experts) if counts is None else counts
 
     def parallel_forward_once(self, x: Tensor, expert_weights: Tensor, top_experts: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,7 +147,7 @@ class ParallelMLP(nn.Module):
     def load_balancing_loss(self, tokens_per_expert: Tensor, expert_scores: Tensor) -> Tensor:
         """This layer's loss, without `moe_loss_weight`."""
         _check_entry(tokens_per_expert, expert_scores, "T", self.num_experts)
-        return _losses.imbalance([tokens_per_expert], [expert_scores], self.top_k, 1).to(expert_scores.dtype)
+        return _losses.imbalance([tokens_per_expert], [expert_scores], self.top_k, 1, expert_scores.dtype)
 
     def indices_and_bins(self, top_expert: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """`(indices, bin_ids, bins, tokens_per_expert)`: the int32 routing tensors that `megablocks.ops` takes."""
@@ -177,9 +188,12 @@ class ParallelMLP(nn.Module):
             ids, weights = ids.reshape(shape), weights.reshape(shape)
         return x, ids, weights
 
-    def _run_local(self, x: Tensor, ids: Tensor, weights: Tensor, capacity: int) -> tuple[Tensor, Tensor | None]:
-        """This rank's experts. Also returns their counts, if those came as a by-product."""
-        if not _can_fuse(self.mlp) or any(_is_overridden(self, name) for name in self._unfused_methods):
+    def _run_local(
+        self, x: Tensor, ids: Tensor, weights: Tensor, capacity: int, count: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """This rank's experts. With `count` also their counts, if those come as a by-product."""
+        mlp = self.mlp
+        if not _can_fuse(mlp) or _overrides_any(self, self._unfused_methods):
             indices, bin_ids, bins, sizes = _sort_slots(ids, self._local_experts)
             routing = (sizes, indices, bin_ids, weights.flatten(), bins)
             return self.permute_and_compute(x, *routing, capacity, ids.shape[1]), sizes
@@ -187,8 +201,10 @@ class ParallelMLP(nn.Module):
         # Comparing a traced capacity would bind the number of tokens.
         if (torch.compiler.is_compiling() and self._has_capacity()) or capacity > 0:
             ids, counts = drop_overflow(ids, weights, self._local_experts, capacity)
-        out, offsets = run_fused(x, ids, weights, self.mlp._activation(), **self.mlp._weights())
-        return out, offsets.diff() if counts is None and offsets is not None else counts
+        up, down = projections(**mlp._weights())
+        count = count and counts is None
+        out, found = run_experts(x, Routing(ids, weights), up, down, mlp._activation(), None, count=count)
+        return out, found if counts is None else counts
 
 
 def _sort_slots(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -205,10 +221,13 @@ def _can_fuse(module: nn.Module) -> bool:
     return isinstance(module, ExpertWeights) and type(module).forward in _OUR_FORWARDS and runs_class_forward(module)
 
 
-def _is_overridden(module: nn.Module, method: str) -> bool:
-    function = getattr(type(module), method)
-    borrows_our_name = hasattr(function, "__wrapped__")
-    return method in module.__dict__ or borrows_our_name or not function.__module__.startswith(_OUR_MODULES)
+def _overrides_any(module: nn.Module, methods: tuple[str, ...]) -> bool:
+    for method in methods:
+        function = getattr(type(module), method)
+        borrows_our_name = hasattr(function, "__wrapped__")
+        if method in module.__dict__ or borrows_our_name or not function.__module__.startswith(_OUR_MODULES):
+            return True
+    return False
 
 
 def save_load_balancing_loss(loss: Any) -> None:
@@ -244,9 +263,10 @@ def batched_load_balancing_loss(args: Arguments) -> Tensor | float:
     for entry in entries:
         _check_entry(entry[0], entry[1], scores[0].shape[0], args.moe_num_experts)
     _losses.warn_if_detached("load-balancing loss", scores)
-    loss = _losses.imbalance(counts, scores, args.moe_top_k, args.moe_loss_weight / args.num_layers)
+    dtype = torch.float32 if args.moe_lbl_in_fp32 else scores[0].dtype
+    loss = _losses.imbalance(counts, scores, args.moe_top_k, args.moe_loss_weight / args.num_layers, dtype)
     _losses.BALANCING.ignore_repeats_under(loss)
-    return loss.to(torch.float32 if args.moe_lbl_in_fp32 else scores[0].dtype)
+    return loss
 
 
 def _check_entry(counts: Tensor, scores: Tensor, tokens: int | str, experts: int) -> None:

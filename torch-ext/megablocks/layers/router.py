@@ -12,6 +12,7 @@ from .._checks import COMPUTE_DTYPES, check_tensor
 from ..functional._activations import runs_class_forward
 from ..functional._route import route_with_scores
 from . import _losses, arguments, common
+from ._invariant import dense_products
 from .arguments import Arguments
 
 __all__ = ["LearnedRouter", "batched_router_zloss", "clear_router_zloss"]
@@ -45,7 +46,8 @@ class LearnedRouter(nn.Module):
         _check_input_of(self.layer, x)
         if self.training and args.moe_jitter_eps is not None:
             x = x * self.jitter(x)
-        logits = self.layer(x)
+        with dense_products():
+            logits = self.layer(x)
         if args.moe_zloss_weight != 0:
             _losses.ROUTER_LOGITS.add(logits, self)
         # CUDA's autocast gives a softmax in float32.

@@ -10,7 +10,7 @@ from .._custom_op import custom_op
 from .._ops import add_op_namespace_prefix
 from .._transforms import refuse_tangents
 from ..backend import dispatch
-from ..functional._moe_experts import MAX_EXPERTS, MAX_SLOTS
+from ..functional._expert_checks import MAX_EXPERTS, MAX_SLOTS
 from ..ops._limits import check_count
 from ._arguments import checked_positions
 

@@ -14,7 +14,7 @@ from .._ops import add_op_namespace_prefix
 from .._transforms import refuse_tangents
 from ..backend import dispatch
 from ..backend.router import RankBy, RankShare, Replicas, Scoring, Selection, Weighting
-from ..functional._moe_experts import MAX_EXPERTS
+from ..functional._expert_checks import MAX_EXPERTS
 from ..functional._route import check_number, checked_scoring
 from ..ops._limits import KEY_DTYPES
 from ._arguments import check_writable, checked_share

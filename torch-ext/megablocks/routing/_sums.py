@@ -10,7 +10,7 @@ from .._checks import COMPUTE_DTYPES, check_tensor
 from .._custom_op import custom_op
 from .._ops import add_op_namespace_prefix
 from ..backend import dispatch
-from ..functional._moe_experts import MAX_SLOTS
+from ..functional._expert_checks import MAX_SLOTS
 from ..ops._limits import check_count
 from ._arguments import check_writable, checked_positions
 

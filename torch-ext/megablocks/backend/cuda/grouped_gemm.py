@@ -1,8 +1,10 @@
-"""The Hopper grouped GEMMs. reference/grouped_gemm.py has the contract, and `dispatch` the operands that they take."""
+"""The Hopper grouped GEMMs. reference/grouped_gemm.py has the contract. What they decline goes to Triton's."""
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Literal
 
 import torch
@@ -10,8 +12,6 @@ from torch import Tensor
 
 from ..._ops import ops
 from ..activation import Activation
-
-_FEATURES_PER_PARTIAL = 128  # as in csrc/grouped_gemm/grouped_gemm.h
 
 
 def matmul(
@@ -22,8 +22,10 @@ def matmul(
     *,
     gather: Tensor | None = None,
     bias: Tensor | None = None,
+    row_weights: Tensor | None = None,
 ) -> None:
-    ops.cuda_grouped_matmul.default(x, gather, *_parts(weights), dense_bias(bias), offsets, out)
+    if not ops.cuda_grouped_matmul.default(x, gather, *_parts(weights), _dense(bias), row_weights, offsets, out):
+        _triton().matmul(x, weights, offsets, out, gather=gather, bias=bias, row_weights=row_weights)
 
 
 def activated_matmul(
@@ -33,13 +35,15 @@ def activated_matmul(
     preact: Tensor | None,
     activated: Tensor | None,
     *,
-    gather: Tensor,
+    gather: Tensor | None,
     bias: Tensor | None,
     activation: Activation,
 ) -> None:
-    ops.cuda_activated_matmul.default(
-        x, gather, *_parts(weights), dense_bias(bias), offsets, *activation, preact, activated
-    )
+    operands = (x, gather, *_parts(weights), _dense(bias), offsets)
+    if not ops.cuda_activated_matmul.default(*operands, *activation, preact, activated):
+        _triton().activated_matmul(
+            x, weights, offsets, preact, activated, gather=gather, bias=bias, activation=activation
+        )
 
 
 def activation_grad_matmul(
@@ -47,20 +51,15 @@ def activation_grad_matmul(
     weight: Tensor,
     offsets: Tensor,
     preact: Tensor,
-    row_weights: Tensor,
+    row_weights: Tensor | None,
     *,
-    gather: Tensor,
+    gather: Tensor | None,
     activation: Activation,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rows, features = preact.shape[0], weight.shape[1]
-    results = (
-        preact.new_empty(preact.shape),
-        preact.new_empty(rows, features),
-        preact.new_empty(rows, -(-features // _FEATURES_PER_PARTIAL), dtype=torch.float32),
-    )
-    ops.cuda_activation_grad_matmul.default(
-        grad, gather, weight, offsets, preact, row_weights.float(), *activation, *results
-    )
+    operands = (weight, offsets, preact, row_weights)
+    results = ops.cuda_activation_grad_matmul.default(grad, gather, *operands, *activation)
+    if results[0] is None:
+        return _triton().activation_grad_matmul(grad, *operands, gather=gather, activation=activation)
     return results
 
 
@@ -71,20 +70,28 @@ def weight_grad_matmul(
     outs: Sequence[Tensor],
     *,
     gather: Tensor | None = None,
+    add: bool = False,
     sum_of: Literal["x", "y"] | None = None,
     row_weights: Tensor | None = None,
 ) -> Tensor | None:
     sums = x.new_empty(offsets.shape[0] - 1, (x if sum_of == "x" else y).shape[1]) if sum_of else None
-    ops.cuda_weight_grad_matmul.default(x, gather, y, offsets, row_weights, sum_of == "x", *_parts(outs), sums)
-    return sums
+    if ops.cuda_weight_grad_matmul.default(x, gather, y, offsets, row_weights, sum_of == "x", add, *_parts(outs), sums):
+        return sums
+    return _triton().weight_grad_matmul(
+        x, y, offsets, outs, gather=gather, add=add, sum_of=sum_of, row_weights=row_weights
+    )
+
+
+def _triton() -> ModuleType:
+    return importlib.import_module("..triton.grouped_gemm", __package__)  # only when needed: Triton is slow to import
 
 
 def _parts(weights: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
     return weights[0], weights[1] if len(weights) > 1 else None
 
 
-def dense_bias(bias: Tensor | None) -> Tensor | None:
-    """The kernel reads a bias in aligned pairs."""
+def _dense(bias: Tensor | None) -> Tensor | None:
+    """A copy of a bias costs less than leaving the fastest kernel."""
     if bias is None or (bias.is_contiguous() and bias.data_ptr() % 4 == 0):
         return bias
     return bias.clone(memory_format=torch.contiguous_format)

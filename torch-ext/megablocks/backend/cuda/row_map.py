@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from ..._ops import ops
-from ..reference._precision import wide_dtype
+from ..reference.row_map import new_row_map
 
 
-def row_map(expert_ids: Tensor, expert_weights: Tensor | None, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    rows = expert_ids.numel()
-    offsets = expert_ids.new_empty(experts + 1, dtype=torch.int32)
-    row_tokens, slot_rows = offsets.new_empty(rows), offsets.new_empty(expert_ids.shape)
-    if expert_weights is None:
-        row_weights = offsets.new_empty(0, dtype=torch.float32)
-    else:
-        row_weights = offsets.new_empty(rows, dtype=wide_dtype(expert_weights.dtype))
-    scratch = offsets.new_empty(256 * (experts + 2))
-    ops.cuda_row_map.default(expert_ids, expert_weights, scratch, offsets, row_tokens, row_weights, slot_rows)
-    return offsets, row_tokens, row_weights, slot_rows
+def row_map(
+    expert_ids: Tensor, expert_weights: Tensor | None, experts: int, rows: int | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    results = new_row_map(expert_ids, expert_weights, experts, expert_ids.numel() if rows is None else rows)
+    ops.cuda_row_map.default(expert_ids, expert_weights, results[0].new_empty(256 * (experts + 2)), *results)
+    return results
 
 
 def clear_spare_rows(rows: Tensor, offsets: Tensor) -> None:

@@ -7,8 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..mxfp4 import BLOCK
-
+BLOCK = 32  # values that share a scale
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of the codes 0 to 7; bit 3 is the sign
 _SCALE_BIAS = 127
 _NAN_SCALE = 255

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ._precision import wide_dtype, widen
@@ -52,7 +53,7 @@ def slot_sums(
 
     With `addends`, (by_expert [T, E], expert_ids [T, K]), a slot also gets its token's entry for its expert.
     """
-    sums, kept = partials.sum(1)[slot_rows], slot_rows >= 0
+    sums, kept = F.pad(partials.sum(1), (0, 1))[slot_rows], slot_rows >= 0  # -1 is an index even without rows
     if addends is not None:
         by_expert, expert_ids = addends
         sums += by_expert.gather(1, expert_ids.long() * kept)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from .. import settings
 from ..router import NORM_EPSILON, RankBy, Scoring, Selection, Weighting
 from ._precision import widen
 
@@ -104,8 +107,13 @@ def _weigh_backward(grad: Tensor, chosen: Tensor, weighting: Weighting) -> Tenso
 def _norm(chosen: Tensor, p: float) -> tuple[Tensor, Tensor]:
     """Each row's p-norm and its derivatives. Powers are taken relative to the largest score, so none underflows."""
     if p == 1:
-        return chosen.sum(1, keepdim=True), torch.ones_like(chosen)
+        return _row_sums(chosen), torch.ones_like(chosen)
     largest = chosen.amax(1, keepdim=True)
     ratios = torch.where(largest == 0, 1, chosen / largest)
-    total = ratios.pow(p).sum(1, keepdim=True)
+    total = _row_sums(ratios.pow(p))
     return largest * total.pow(1 / p), torch.where(ratios == 0, 0, ratios.pow(p - 1)) * total.pow(1 / p - 1)
+
+
+def _row_sums(terms: Tensor) -> Tensor:
+    """The order of torch's own sum depends on the number of rows."""
+    return functools.reduce(torch.add, terms.split(1, 1)) if settings.batch_invariant else terms.sum(1, keepdim=True)

@@ -14,7 +14,7 @@ def group_offsets(sizes: Tensor, rows: int, out: Tensor | None) -> Tensor:
     sizes = sizes.long()
     ends = torch.where((sizes < 0) | (sizes > rows), rows + 1, sizes).cumsum(0)
     fit = (ends[-1] <= rows).to("cpu" if sizes.is_mps else sizes.device)  # MPS has no assertions in torch 2.10
-    torch._assert_async(fit, "batch_sizes: expected sizes of 0 or more that sum to at most the rows of a")
+    torch._assert_async(fit, "batch_sizes or counts: expected sizes of 0 or more that sum to at most the rows")
     offsets = F.pad(ends.clamp(max=rows).int(), (1, 0))
     if out is not None:
         clear_spare_rows(out, offsets)

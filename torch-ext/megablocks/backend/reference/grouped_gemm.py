@@ -3,7 +3,8 @@
 `offsets` is int32 [E + 1], ascending from 0: expert `e` owns rows `offsets[e]:offsets[e + 1]`. Rows from
 `offsets[E]` on are spare. They never affect a result, and what an output holds there is undefined.
 With `gather` (int32 [R]), row `r` of the first operand is `x[gather[r]]`. Weights are [E, out, in] with any
-strides, and come as one tensor or as two of one shape that stand for their concatenation.
+strides, and come as one tensor or as two of one shape that stand for their concatenation. `row_weights` are dense
+float32 [R], or float64 beside float64 rows; None stands for ones.
 """
 
 from __future__ import annotations
@@ -28,9 +29,10 @@ def matmul(
     *,
     gather: Tensor | None = None,
     bias: Tensor | None = None,
+    row_weights: Tensor | None = None,
 ) -> None:
-    """out[r] = x[r] @ weights[e].T + bias[e]. Two weights are joined along `in`."""
-    _project(x, weights, 1, offsets, out, gather, bias)
+    """out[r] = row_weights[r] * (x[r] @ weights[e].T + bias[e]). Two weights are joined along `in`."""
+    _project(x, weights, 1, offsets, out, gather, bias, row_weights)
 
 
 def activated_matmul(
@@ -40,7 +42,7 @@ def activated_matmul(
     preact: Tensor | None,
     activated: Tensor | None,
     *,
-    gather: Tensor,
+    gather: Tensor | None,
     bias: Tensor | None,
     activation: Activation,
 ) -> None:
@@ -49,7 +51,7 @@ def activated_matmul(
     Two weights (gate, up) are joined along `out`, and then the activation's gate is concatenated.
     """
     if preact is None:
-        preact = x.new_empty(len(gather), sum(weight.shape[1] for weight in weights))
+        preact = x.new_empty(len(x if gather is None else gather), sum(weight.shape[1] for weight in weights))
     _project(x, weights, 0, offsets, preact, gather, bias)
     if activated is not None:
         activated.copy_(activate(widen(preact), activation))
@@ -60,9 +62,9 @@ def activation_grad_matmul(
     weight: Tensor,
     offsets: Tensor,
     preact: Tensor,
-    row_weights: Tensor,
+    row_weights: Tensor | None,
     *,
-    gather: Tensor,
+    gather: Tensor | None,
     activation: Activation,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The backward of `row_weights * (activation(preact) @ weight)`, for `weight` [E, F, H].
@@ -74,7 +76,7 @@ def activation_grad_matmul(
     activated = activate(wide_preact, activation)
     grad_activated = torch.zeros_like(activated)
     _project(grad, [weight], 0, offsets, grad_activated, gather, None)
-    scale = row_weights[:, None]
+    scale = 1 if row_weights is None else row_weights[:, None]
     grad_preact = activate_backward(grad_activated * scale, wide_preact, activation)
     partials = (grad_activated * activated).sum(1, keepdim=True)
     return grad_preact.to(preact.dtype), (activated * scale).to(preact.dtype), partials
@@ -87,10 +89,11 @@ def weight_grad_matmul(
     outs: Sequence[Tensor],
     *,
     gather: Tensor | None = None,
+    add: bool = False,
     sum_of: Literal["x", "y"] | None = None,
     row_weights: Tensor | None = None,
 ) -> Tensor | None:
-    """outs[e] = x[rows of e].T @ y[rows of e], zero for an empty group.
+    """outs[e] = x[rows of e].T @ y[rows of e], zero for an empty group. With `add`, that is added unrounded.
 
     `outs` is [E, columns of x, columns of y], row- or column-major, or its two halves along the last dimension.
     Returns the `group_sums` of the operand that `sum_of` names, which alone `row_weights` applies to.
@@ -99,7 +102,7 @@ def weight_grad_matmul(
         for expert, rows in _groups(offsets):
             product = widen(x[rows] if gather is None else x[gather[rows]]).T @ widen(y[rows])
             for out, part in zip(outs, product.tensor_split(len(outs), 1)):
-                out[expert] = part
+                out[expert] = part + out[expert] if add else part
     if sum_of == "x":
         return group_sums(x, offsets, gather=gather, row_weights=row_weights)
     return group_sums(y, offsets, row_weights=row_weights) if sum_of else None
@@ -113,6 +116,7 @@ def _project(
     out: Tensor,
     gather: Tensor | None,
     bias: Tensor | None,
+    row_weights: Tensor | None = None,
 ) -> None:
     with torch.autocast(x.device.type, enabled=False):
         for expert, rows in _groups(offsets):
@@ -121,7 +125,8 @@ def _project(
             parts = [widen(weight[expert]) for weight in weights]
             weight = parts[0] if len(parts) == 1 else torch.cat(parts, joined_dim)
             product = widen(x[rows] if gather is None else x[gather[rows]]) @ weight.T
-            out[rows] = product if bias is None else product + bias[expert]
+            product = product if bias is None else product + bias[expert]
+            out[rows] = product if row_weights is None else product * row_weights[rows, None]
 
 
 def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:

@@ -139,7 +139,7 @@ def _backward(
     rows, in_use, part = _place(offsets, experts, features)
     gate, up = _load_preact(preact, (rows, in_use, part), features, GATE, VECTOR, WIDE)
     value, gate_slope, up_slope = _activation(gate, up, FUNCTION, ALPHA, LIMIT)
-    scale = tl.load(row_weights + rows[:, None], in_use).to(WIDE)
+    scale = 1.0 if row_weights is None else tl.load(row_weights + rows[:, None], in_use).to(WIDE)
 
     columns, exists = _columns(part, features, "NONE")
     grad = tl.load(tile(grad_activated, rows, columns, VECTOR), in_use & exists, other=0).to(WIDE)
@@ -167,7 +167,7 @@ def activate(preact: Tensor, offsets: Tensor, activated: Tensor, activation: Act
 
 
 def activate_backward(
-    grad_activated: Tensor, preact: Tensor, offsets: Tensor, row_weights: Tensor, activation: Activation
+    grad_activated: Tensor, preact: Tensor, offsets: Tensor, row_weights: Tensor | None, activation: Activation
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The results of `activation_grad_matmul`. The weighted activation takes the place of `grad_activated`."""
     rows, features = grad_activated.shape

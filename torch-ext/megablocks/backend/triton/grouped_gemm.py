@@ -55,6 +55,7 @@ def _matmul(
     gather: tl.tensor,
     weights: tl.tuple,
     bias: tl.tuple,
+    row_weights: tl.tensor,
     offsets: tl.tensor,
     out: tl.tuple,
     experts: tl.tensor,
@@ -85,6 +86,8 @@ def _matmul(
             total = tl.dot(a, b, total, input_precision=PRECISION, out_dtype=WIDE)
     if bias is not None:
         total += tl.load(tile(bias, expert[None], n, 1), (n < outer)[None, :]).to(WIDE)
+    if row_weights is not None:
+        total *= tl.load(row_weights + m, m < end)[:, None]
     tl.store(tile(out, m, n, VECTOR), total, (m < end)[:, None] & (n < outer)[None, :])
 
 
@@ -97,6 +100,7 @@ def _weight_grad(
     out: tl.tuple,
     x_columns: tl.tensor,
     y_columns: tl.tensor,
+    ADD: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -120,7 +124,10 @@ def _weight_grad(
         rows = source_rows(gather, k + STEP, end)
         total = tl.dot(a, b, total, input_precision=PRECISION, out_dtype=WIDE)
     inside = (m < x_columns)[:, None] & (n < y_columns)[None, :]
-    tl.store(tile(expert_matrix(out, expert, VECTOR), m, n, VECTOR), total, inside)
+    pointers = tile(expert_matrix(out, expert, VECTOR), m, n, VECTOR)
+    if ADD:
+        total += tl.load(pointers, inside).to(WIDE)
+    tl.store(pointers, total, inside)
 
 
 def matmul(
@@ -131,12 +138,13 @@ def matmul(
     *,
     gather: Tensor | None = None,
     bias: Tensor | None = None,
+    row_weights: Tensor | None = None,
 ) -> None:
     (experts, outer, inner), config = weights[0].shape, _config(x, out, *weights)
     row_tiles = len(out) // config["TILE"] + experts
     with torch.cuda.device_of(x):
         _matmul[(row_tiles * triton.cdiv(outer, config["TILE"]),)](
-            *(strided(x), gather, tuple(map(strided, weights)), strided(bias), offsets, strided(out)),
+            *(strided(x), gather, tuple(map(strided, weights)), strided(bias), row_weights, offsets, strided(out)),
             *(experts, row_tiles, inner, outer),
             **config,
         )
@@ -149,12 +157,12 @@ def activated_matmul(
     preact: Tensor | None,
     activated: Tensor | None,
     *,
-    gather: Tensor,
+    gather: Tensor | None,
     bias: Tensor | None,
     activation: Activation,
 ) -> None:
     if preact is None:
-        preact = x.new_empty(len(gather), len(weights) * weights[0].shape[1])
+        preact = x.new_empty(len(x if gather is None else gather), len(weights) * weights[0].shape[1])
     biases = [None] * len(weights) if bias is None else bias.tensor_split(len(weights), 1)
     for weight, part, part_bias in zip(weights, preact.tensor_split(len(weights), 1), biases):
         matmul(x, [weight], offsets, part, gather=gather, bias=part_bias)
@@ -167,9 +175,9 @@ def activation_grad_matmul(
     weight: Tensor,
     offsets: Tensor,
     preact: Tensor,
-    row_weights: Tensor,
+    row_weights: Tensor | None,
     *,
-    gather: Tensor,
+    gather: Tensor | None,
     activation: Activation,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad_activated = preact.new_empty(len(preact), weight.shape[1])
@@ -184,6 +192,7 @@ def weight_grad_matmul(
     outs: Sequence[Tensor],
     *,
     gather: Tensor | None = None,
+    add: bool = False,
     sum_of: Literal["x", "y"] | None = None,
     row_weights: Tensor | None = None,
 ) -> Tensor | None:
@@ -192,7 +201,7 @@ def weight_grad_matmul(
         row_tiles, column_tiles = (triton.cdiv(side, config["TILE"]) for side in sides)
         with torch.cuda.device_of(x):
             _weight_grad[(experts * row_tiles * column_tiles,)](
-                strided(x), gather, strided(part), offsets, strided(out), *sides, **config
+                strided(x), gather, strided(part), offsets, strided(out), *sides, ADD=add, **config
             )
     if sum_of == "x":
         return group_sums(x, offsets, gather=gather, row_weights=row_weights)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..._autocast import autocast_dtype
 from ...functional import ClampedSwiGLU, moe_experts
-from ...functional._activations import has_hooks
+from ...functional._activations import runs_class_forward
 
 NAME = "megablocks"
 FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm")
@@ -97,7 +97,7 @@ def _between_projections(experts: Any) -> tuple[Any, str | None]:
 
 def _activation(act_fn: Any) -> Any:
     """Our name for one of transformers' activation modules. `moe_experts` recognises torch's own by itself."""
-    if isinstance(act_fn, nn.Module) and not has_hooks(act_fn) and "forward" not in act_fn.__dict__:
+    if isinstance(act_fn, nn.Module) and runs_class_forward(act_fn):
         return _ACTIVATIONS.get(_full_name(type(act_fn)), act_fn)
     return act_fn
 

@@ -1,9 +1,9 @@
-#include "decode/mxfp4_gather.h"
+#include "packed/mxfp4_gather.h"
 
-#include "decode/mxfp4.cuh"
+#include "packed/mxfp4.cuh"
 #include "routing/counting_sort.cuh"
 
-namespace megablocks::decode {
+namespace megablocks::packed {
 namespace {
 
 // Four neighbouring lanes hold a block of 32 values. Vector b of the result is values b and b + 4 of each one's vector:
@@ -60,4 +60,4 @@ void row_map_and_gather(const RowMap& map, int* scratch, int64_t scratch_size, c
   launch(sort_and_gather, config, map, plan, static_cast<const uint4*>(x), static_cast<uint4*>(rows), hidden / 8);
 }
 
-}  // namespace megablocks::decode
+}  // namespace megablocks::packed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import triton
@@ -10,33 +11,25 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import dispatch
-from ..activation import Activation
 from ..mxfp4 import MXFP4Weight
 
 _SCRATCH_BYTES = 2**28  # or one expert, where that is larger
 _BLOCKS_PER_PROGRAM = 128
 
 
-def matmul(x: Tensor, weights: Sequence[MXFP4Weight], offsets: Tensor, out: Tensor, *, bias: Tensor | None) -> None:
+def matmul(
+    x: Tensor, weights: Sequence[MXFP4Weight], offsets: Tensor, *outs: Any, bias: Tensor | None, **options: Any
+) -> None:
     for values, bounds, biases in _few_experts(x, weights, offsets, bias):
-        dispatch.grouped_gemm(x, *values).matmul(x, values, bounds, out, bias=biases)
+        dispatch.implementation("grouped_gemm", x.device).matmul(x, values, bounds, *outs, bias=biases, **options)
 
 
 def activated_matmul(
-    x: Tensor,
-    weights: Sequence[MXFP4Weight],
-    offsets: Tensor,
-    preact: None,
-    activated: Tensor,
-    *,
-    gather: Tensor,
-    bias: Tensor | None,
-    activation: Activation,
+    x: Tensor, weights: Sequence[MXFP4Weight], offsets: Tensor, *outs: Any, bias: Tensor | None, **options: Any
 ) -> None:
+    products = dispatch.implementation("grouped_gemm", x.device)
     for values, bounds, biases in _few_experts(x, weights, offsets, bias):
-        dispatch.grouped_gemm(x, *values).activated_matmul(
-            x, values, bounds, preact, activated, gather=gather, bias=biases, activation=activation
-        )
+        products.activated_matmul(x, values, bounds, *outs, bias=biases, **options)
 
 
 def _few_experts(

@@ -1,20 +1,24 @@
-#include "grouped_gemm/tickets.h"
+#include "common/tickets.h"
 
 #include <map>
 #include <mutex>
-#include <utility>
+#include <thread>
+#include <tuple>
 
 #include "common/runtime.h"
 
-namespace megablocks::gemm {
+namespace megablocks {
 namespace {
 
 constexpr size_t kCapacity = 1 << 16;
 __device__ unsigned counters[kCapacity][2];
 
+// A capture, a stream, and for `cudaStreamPerThread`, which is one handle for many streams, a thread.
+using Owner = std::tuple<unsigned long long, cudaStream_t, std::thread::id>;
+
 struct Pool {
   unsigned* counters = nullptr;
-  std::map<std::pair<unsigned long long, cudaStream_t>, size_t> places;  // by (capture, stream)
+  std::map<Owner, size_t> places;
 };
 
 }  // namespace
@@ -25,7 +29,8 @@ unsigned* tickets_for(cudaStream_t stream) {
   unsigned long long capture = 0;
   check_cuda(cudaGetDevice(&device), "cudaGetDevice");
   check_cuda(cudaStreamGetCaptureInfo(stream, &status, &capture), "cudaStreamGetCaptureInfo");
-  const std::pair owner{status == cudaStreamCaptureStatusActive ? capture + 1 : 0, stream};
+  const Owner owner{status == cudaStreamCaptureStatusActive ? capture + 1 : 0, stream,
+                    stream == cudaStreamPerThread ? std::this_thread::get_id() : std::thread::id()};
 
   static std::mutex mutex;
   static std::map<int, Pool> pools;
@@ -38,4 +43,4 @@ unsigned* tickets_for(cudaStream_t stream) {
   return pool.counters + 2 * pool.places.try_emplace(owner, pool.places.size()).first->second;
 }
 
-}  // namespace megablocks::gemm
+}  // namespace megablocks

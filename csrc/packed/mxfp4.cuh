@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-namespace megablocks::decode {
+namespace megablocks {
 
 inline constexpr float kMxfp4Shortfall = 0x1p64f;
 
@@ -43,4 +43,4 @@ __device__ __forceinline__ uint4 to_strided(uint4 v) {
           __byte_perm(v.y, v.w, 0x7632)};
 }
 
-}  // namespace megablocks::decode
+}  // namespace megablocks

@@ -7,19 +7,19 @@
 //
 // A lane unpacks a whole word of a block, which gives it other inputs than wgmma expects of it. The rows are therefore
 // kept with their columns in the matching order: see `shuffled`, and mxfp4_gather.cu for the first product's.
-#include "decode/mxfp4_gemm.h"
+#include "packed/mxfp4_gemm.h"
 
 #include "activation.cuh"
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
 #include "common/tensor_map.h"
-#include "decode/mxfp4.cuh"
-#include "decode/mxfp4_ptx.cuh"
+#include "packed/mxfp4.cuh"
+#include "packed/mxfp4_ptx.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/wgmma.cuh"
 
-namespace megablocks::decode {
+namespace megablocks::packed {
 namespace {
 
 constexpr int kGroups = 3, kGroupPairs = 32, kPairs = kGroups * kGroupPairs, kThreads = 128 * (1 + kGroups);
@@ -33,7 +33,7 @@ __device__ int shuffled(int column) { return column / 32 * 32 + column % 4 * 8 +
 struct Problem {
   CUtensorMap in, halves[2];  // the first and the second output of every pair
   Projection projection;
-  SortedRows map;
+  gemm::Groups groups;
   bfloat16* out;
   bool shuffle;  // whether `out` goes on to the down product
 
@@ -44,7 +44,8 @@ struct Problem {
     return projection.paired() ? pair : 2 * pair + half;
   }
   __device__ const uint8_t* scales(int expert, int pair, int half) const {
-    return projection.scales[half] + expert * projection.expert_stride + output(pair, half) * projection.pitch;
+    const Weights::Part& strides = projection.parts[0];
+    return projection.parts[half].scales + expert * strides.expert_stride + output(pair, half) * strides.pitch;
   }
 };
 
@@ -83,8 +84,8 @@ __device__ __forceinline__ void for_each_tile(const Problem& problem, Body&& bod
   const unsigned columns = ceil_div(problem.pairs(), kPairs);
   unsigned index = blockIdx.x;
 #pragma unroll 1
-  for (int expert = 0; expert < problem.map.experts; ++expert) {
-    const int begin = problem.map.offsets[expert], end = problem.map.offsets[expert + 1];
+  for (int expert = 0; expert < problem.groups.experts; ++expert) {
+    const int begin = problem.groups.offsets[expert], end = problem.groups.offsets[expert + 1];
     const unsigned chunks = ceil_div(unsigned(end - begin), kChunk), cuts = ceil_div(chunks, kChunks);
     for (; index < cuts * columns; index += gridDim.x) {
       const unsigned cut = index / columns, share = chunks / cuts, longer = chunks % cuts;
@@ -293,27 +294,28 @@ __global__ __launch_bounds__(kThreads, 1) void mxfp4_gemm(const __grid_constant_
   }
 }
 
-void launch_product(const void* in, const SortedRows& map, const Projection& p, void* out, bool shuffle,
+void launch_product(const void* in, const gemm::Groups& groups, const Projection& p, void* out, bool shuffle,
                     cudaStream_t stream) {
-  Problem problem{{}, {}, p, map, static_cast<bfloat16*>(out), shuffle};
-  const uint64_t inputs = p.inputs, pairs = problem.pairs(), row_bytes = inputs / 2;
-  problem.in = tensor_map(in, CU_TENSOR_MAP_DATA_TYPE_UINT16, {inputs, uint64_t(map.rows), 1}, {2 * inputs, 2 * inputs},
+  Problem problem{{}, {}, p, groups, static_cast<bfloat16*>(out), shuffle};
+  const uint64_t inputs = p.inputs, pairs = problem.pairs(), experts = groups.experts, row_bytes = inputs / 2;
+  problem.in = tensor_map(in, CU_TENSOR_MAP_DATA_TYPE_UINT16, {inputs, uint64_t(groups.rows), 1}, {2 * inputs, 2 * inputs},
                           {kDepth, kChunk, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
   for (int half = 0; half < 2; ++half) {
-    const char* const codes = static_cast<const char*>(p.parts[half]) + (p.paired() ? 0 : half * row_bytes);
-    problem.halves[half] = tensor_map(codes, CU_TENSOR_MAP_DATA_TYPE_UINT8, {row_bytes, pairs, uint64_t(map.experts)},
-                                      {p.paired() ? row_bytes : 2 * row_bytes, p.expert_stride * sizeof(uint4)},
+    const Weights::Part& part = p.parts[half];
+    const char* const codes = static_cast<const char*>(part.values) + (p.paired() ? 0 : half * row_bytes);
+    problem.halves[half] = tensor_map(codes, CU_TENSOR_MAP_DATA_TYPE_UINT8, {row_bytes, pairs, experts},
+                                      {p.paired() ? row_bytes : 2 * row_bytes, part.expert_stride * sizeof(uint4)},
                                       {kDepth / 2, kPairs, 1}, CU_TENSOR_MAP_SWIZZLE_32B);
   }
-  launch(mxfp4_gemm, {unsigned(sm_count()), kThreads, sizeof(Shared), stream, Start::kEarly}, problem);
+  launch(mxfp4_gemm, {unsigned(sm_budget()), kThreads, sizeof(Shared), stream, Start::kEarly}, problem);
 }
 
 }  // namespace
 
-void mxfp4_rows(void* rows, const SortedRows& map, const Projection& up, const Projection& down, void* scratch,
+void mxfp4_rows(void* rows, const gemm::Groups& groups, const Projection& up, const Projection& down, void* scratch,
                 cudaStream_t stream) {
-  launch_product(rows, map, up, scratch, true, stream);
-  launch_product(scratch, map, down, rows, false, stream);
+  launch_product(rows, groups, up, scratch, true, stream);
+  launch_product(scratch, groups, down, rows, false, stream);
 }
 
-}  // namespace megablocks::decode
+}  // namespace megablocks::packed

@@ -1,0 +1,136 @@
+"""A layer's three passes over the four grouped products, on any device. They specify those of csrc/experts.
+
+    forward          x --row map, gather, product--> preact --activation, product, weighted combine--> output
+    down_backward    the output's gradient --> those of preact, the routing weights and the down projection
+    up_backward      preact's gradient --> those of x and the up projection
+
+Only preact and the row map are kept in between: down_backward makes the activated rows again, inside its first product.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import dispatch
+from .formats import PackedWeight
+from .operands import Gradients, Layer, Projection, Routing, RowMap, Wanted
+
+
+def forward(
+    x: Tensor, routing: Routing, row_map: RowMap, layer: Layer, training: bool
+) -> tuple[Tensor, Tensor | None, RowMap]:
+    """The result, preact if `training`, and the row map, which is made unless it is given."""
+    (up, down, activation), rows, device = layer, routing.rows(x), x.device
+    if row_map.offsets is None:
+        row_map = _map_rows(routing, rows, layer.experts, device)
+    offsets, preact, activated = row_map.offsets, None, x
+
+    if up.weight is not None:
+        preact = x.new_empty(rows, up.columns) if training else None
+        activated = None if down.weight is None else x.new_empty(rows, down.weight.shape[2])  # type: ignore[assignment]
+        _products(up, device).activated_matmul(
+            x, up.parts, offsets, preact, activated, gather=row_map.tokens, bias=up.bias, activation=activation
+        )
+    if down.weight is None:
+        return without_spare_rows(preact, offsets), None, row_map
+
+    results, is_sorted = x.new_empty(rows, down.columns), routing.ids is None
+    row_weights = routing.weights if is_sorted else None
+    _products(down, device).matmul(activated, down.parts, offsets, results, bias=down.bias, row_weights=row_weights)
+    return _to_tokens(results, row_map, routing.weights), preact, row_map
+
+
+def down_backward(
+    grad: Tensor, preact: Tensor, routing: Routing, row_map: RowMap, layer: Layer, wanted: Wanted, bias_dots: Any
+) -> Gradients:
+    """`bias_dots` [T, E] is `grad` times the bias, if there is one and the routing weights want a gradient."""
+    down, (offsets, gather, row_weights, slot_rows), ids = layer.down, row_map, routing.ids
+    products = _products(down, grad.device)
+    if ids is None:
+        row_weights = routing.weights
+    grad_preact, weighted, partials = products.activation_grad_matmul(
+        grad, down.weight.mT, offsets, preact, row_weights, gather=gather, activation=layer.activation
+    )
+
+    grad_routing = grad_weight = grad_bias = None
+    if wanted.routing:
+        if ids is None:  # each row is a token with one slot
+            rows = torch.arange(len(preact), dtype=torch.int32, device=grad.device)[:, None]
+            ids, slot_rows = torch.bucketize(rows, offsets[1:], right=True), torch.where(rows < offsets[-1], rows, -1)
+        slot_sums = dispatch.implementation("combine", grad.device).slot_sums
+        addends = None if bias_dots is None else (bias_dots, ids)
+        grad_routing = slot_sums(partials, slot_rows, routing.weights.dtype, addends).view(routing.weights.shape)
+    options = {"gather": gather, "row_weights": row_weights}
+    if wanted.weight:
+        add, sum_of = wanted.into is not None, "x" if wanted.bias else None
+        grad_weight = None if add else new_gradient(down.weight)
+        outs = [wanted.into if add else grad_weight]
+        grad_bias = products.weight_grad_matmul(grad, weighted, offsets, outs, add=add, sum_of=sum_of, **options)
+    elif wanted.bias:
+        grad_bias = dispatch.implementation("group_sums", grad.device).group_sums(grad, offsets, **options)
+    return Gradients(grad_preact, grad_routing, None, grad_weight, grad_bias)
+
+
+def up_backward(
+    grad_preact: Tensor, x: Tensor, routing: Routing, row_map: RowMap, layer: Layer, wanted: Wanted
+) -> Gradients:
+    up, offsets, products = layer.up, row_map.offsets, _products(layer.up, x.device)
+    grad_x = grad_bias = None
+    if wanted.rows:
+        grad_x = x.new_empty(len(grad_preact), x.shape[1])
+        products.matmul(grad_preact, [part.mT for part in up.parts], offsets, grad_x)
+        grad_x = _to_tokens(grad_x, row_map, None)
+
+    def to_weights(columns: Tensor, outs: Sequence[Any], add: bool, sum_of: str | None = None) -> Tensor | None:
+        transposed = [out.mT for out in outs]  # the gathered operand must be the first
+        return products.weight_grad_matmul(
+            x, columns, offsets, transposed, gather=row_map.tokens, add=add, sum_of=sum_of
+        )
+
+    buffers = [wanted.gate_into, wanted.into]
+    new = [new_gradient(w) if is_new else None for w, is_new in zip((up.gate, up.weight), wanted.new_weights(up))]
+    outs = [buffer if grad is None else grad for grad, buffer in zip(new, buffers)][-len(up.parts) :]
+    if up.gate is not None and len({None if buffer is None else buffer.dtype for buffer in buffers}) > 1:
+        for columns, out, buffer in zip(grad_preact.tensor_split(2, 1), outs, buffers):  # too unlike for one product
+            if out is not None:
+                to_weights(columns, [out], buffer is not None)
+    elif outs[0] is not None:
+        grad_bias = to_weights(grad_preact, outs, wanted.into is not None, "y" if wanted.bias else None)
+    if wanted.bias and grad_bias is None:
+        grad_bias = dispatch.implementation("group_sums", x.device).group_sums(grad_preact, offsets)
+    return Gradients(grad_x, None, new[0], new[1], grad_bias)
+
+
+def new_gradient(weight: Tensor) -> Tensor:
+    """Dense, and in the weight's own order of dimensions, so that autograd adopts it without a copy."""
+    if weight.stride(1) == 1 and weight.stride(2) != 1:
+        return weight.new_empty(weight.mT.shape).mT
+    return weight.new_empty(weight.shape)
+
+
+def without_spare_rows(rows: Any, offsets: Tensor) -> Tensor:
+    """`rows`, with zeros where no product wrote: for rows that a caller will see."""
+    dispatch.implementation("row_map", rows.device).clear_spare_rows(rows, offsets)
+    return rows
+
+
+def _products(projection: Projection, device: torch.device) -> ModuleType:
+    packed = isinstance(projection.weight, PackedWeight)
+    return dispatch.implementation("packed_gemm" if packed else "grouped_gemm", device)
+
+
+def _map_rows(routing: Routing, rows: int, experts: int, device: torch.device) -> RowMap:
+    if routing.ids is None:
+        return RowMap(dispatch.implementation("group_offsets", device).group_offsets(routing.counts, rows, None))
+    return RowMap(*dispatch.implementation("row_map", device).row_map(routing.ids, routing.weights, experts, rows))
+
+
+def _to_tokens(rows: Tensor, row_map: RowMap, weights: Tensor | None) -> Tensor:
+    if row_map.slot_rows is None:
+        return without_spare_rows(rows, row_map.offsets)
+    return dispatch.implementation("combine", rows.device).combine(rows, row_map.slot_rows, weights)

@@ -1,0 +1,29 @@
+"""The passes of composed.py as one compiled call each, by binding/experts.cpp. They take packed arguments.
+
+The first result of each says whether it ran. It declines whatever its kernels cannot take, and bad input too.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from .._custom_op import without_autograd
+from .._ops import ops
+from . import dispatch
+from .operands import Layer, Routing
+
+if hasattr(ops, "cuda_forward"):
+    forward = without_autograd(ops.cuda_forward.default)
+    down_backward = without_autograd(ops.cuda_down_backward.default)
+    up_backward = without_autograd(ops.cuda_up_backward.default)
+
+
+def serves(x: Tensor) -> bool:
+    return x.is_cuda and dispatch.runs_cuda(x.get_device())
+
+
+def choose(x: Tensor, routing: Routing, layer: Layer, *, major: int, training: bool, batch_invariant: bool) -> str:
+    """The kernels that `forward` runs on a GPU of compute capability `major`: "stream", "dense", "packed", or "none: "
+    and the reason. The tensors may be meta tensors.
+    """
+    return ops.cuda_choose(x, *routing, *layer.pack(), major, training, batch_invariant)

@@ -1,0 +1,120 @@
+"""A layer and its routing as values, and their flat form as an operator's arguments. csrc/operands.h has their twins.
+
+Each `SCHEMA` is in the order of `pack`, or else of the fields. binding/admission.h reads the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .activation import Activation
+from .formats import DENSE, FORMATS, PackedWeight
+
+ROUTING_SCHEMA = "Tensor? expert_ids, Tensor? expert_weights, Tensor? counts, SymInt? max_rows"
+ROW_MAP_SCHEMA = "Tensor? offsets, Tensor? row_tokens, Tensor? row_weights, Tensor? slot_rows"
+LAYER_SCHEMA = (
+    "Tensor? w_gate, Tensor? w_up, Tensor? w_down, Tensor? up_bias, Tensor? down_bias, Tensor? gate_scales, "
+    "Tensor? up_scales, Tensor? down_scales, int format, int function, int gate, float alpha, float limit"
+)
+LAYER_TENSORS = 8  # the first of its arguments
+
+
+class Projection(NamedTuple):
+    """One of an expert's two products. Weights are [E, out, in]: tensors with any strides, or packed."""
+
+    weight: Any
+    gate: Any = None  # stands for more outputs, before those of `weight`
+    bias: Tensor | None = None  # [E, columns]
+
+    @property
+    def parts(self) -> list[Any]:
+        return [self.weight] if self.gate is None else [self.gate, self.weight]
+
+    @property
+    def columns(self) -> int:
+        return len(self.parts) * self.weight.shape[1]
+
+
+class Layer(NamedTuple):
+    """Around an activation that the kernels do not know there are two layers, each with one weight of None.
+
+    The first ends at the pre-activation [R, columns], and the second starts from the activated rows [R, F].
+    """
+
+    up: Projection
+    down: Projection
+    activation: Activation
+
+    def pack(self) -> tuple[Any, ...]:
+        """Runs before any check, so it takes whatever a caller passed."""
+        (up, gate, up_bias), (down, _, down_bias), activation = self
+        if not isinstance(up, PackedWeight):
+            return gate, up, down, up_bias, down_bias, None, None, None, DENSE, *activation
+        (gate, gate_scales), (down, down_scales) = up.tensors_of(gate), up.tensors_of(down)
+        return gate, up.values, down, up_bias, down_bias, gate_scales, up.scales, down_scales, up.format, *activation
+
+    @classmethod
+    def unpack(cls, arguments: Sequence[Any]) -> Layer:
+        gate, up, down, up_bias, down_bias, *scales, format = arguments[: LAYER_TENSORS + 1]
+        if format != DENSE:
+            gate, up, down = (w if w is None else FORMATS[format](w, s) for w, s in zip((gate, up, down), scales))
+        activation = Activation(*arguments[LAYER_TENSORS + 1 :])
+        return cls(Projection(up, gate, up_bias), Projection(down, None, down_bias), activation)
+
+    @property
+    def experts(self) -> int:
+        return (self.down if self.up.weight is None else self.up).weight.shape[0]
+
+
+class Routing(NamedTuple):
+    """Each token's experts and their weights, [T, K]. Without `ids` the tokens are sorted rows, with weights [R]."""
+
+    ids: Any
+    weights: Any
+    counts: Any = None  # of the sorted rows; forward alone reads them
+    max_rows: int | None = None
+
+    def rows(self, x: Tensor) -> int:
+        """R: how many the buffers have."""
+        return x.shape[0] if self.ids is None else self.ids.numel() if self.max_rows is None else self.max_rows
+
+
+class RowMap(NamedTuple):
+    """As reference/row_map.py defines it. Sorted rows have the offsets alone."""
+
+    offsets: Any = None
+    tokens: Any = None
+    weights: Any = None
+    slot_rows: Any = None
+
+
+class Wanted(NamedTuple):
+    """What the backward pass of one projection is asked for. A weight's gradient is new, unless it has a buffer."""
+
+    rows: bool
+    routing: bool
+    gate: bool
+    weight: bool
+    bias: bool
+    gate_into: Tensor | None = None
+    into: Tensor | None = None
+
+    def new_weights(self, projection: Projection) -> tuple[bool, bool]:
+        """Which of (gate, weight) get a new tensor. They are one product, so a frozen one may get one too."""
+        if self.gate_into is None and self.into is None:
+            either = self.gate or self.weight
+            return either and projection.gate is not None, either
+        return self.gate and self.gate_into is None, self.weight and self.into is None
+
+
+class Gradients(NamedTuple):
+    """What it gives. The down projection's `rows` is the gradient of the pre-activation, and always there."""
+
+    rows: Any = None
+    routing: Any = None
+    gate: Any = None
+    weight: Any = None
+    bias: Any = None

@@ -1,0 +1,33 @@
+"""The forward products of `grouped_gemm`, with packed weights. Only the experts that have rows are expanded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..formats import PackedWeight
+from . import grouped_gemm
+
+
+def matmul(x: Tensor, weights: Sequence[PackedWeight], *operands: Any, **options: Any) -> None:
+    grouped_gemm.matmul(x, _expanding(weights), *operands, **options)
+
+
+def activated_matmul(x: Tensor, weights: Sequence[PackedWeight], *operands: Any, **options: Any) -> None:
+    grouped_gemm.activated_matmul(x, _expanding(weights), *operands, **options)
+
+
+class _Expanding:
+    """As much of a tensor [E, out, in] as `grouped_gemm` uses."""
+
+    def __init__(self, weight: PackedWeight) -> None:
+        self.weight, self.shape = weight, weight.shape
+
+    def __getitem__(self, expert: int) -> Tensor:
+        return self.weight.dequantize(expert)
+
+
+def _expanding(weights: Sequence[PackedWeight]) -> list[Any]:
+    return [_Expanding(weight) for weight in weights]

@@ -1,0 +1,34 @@
+"""A weight whose gradient goes into a buffer."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from .._aliasing import repeats_elements
+from .._checks import COMPUTE_DTYPES, check_tensor
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AccumulatedWeight:
+    """Stands for `weight`. Each backward pass adds its gradient to `into`, unrounded, and autograd gets none.
+
+    Attributes:
+        weight: [E, out, in]. It need not require a gradient.
+        into: of the same shape, in float32 or in `weight`'s dtype. The two may differ in their strides.
+    """
+
+    weight: Tensor
+    into: Tensor
+
+    def __post_init__(self) -> None:
+        weight, into = self.weight, self.into
+        check_tensor("weight", weight, shape=("E", "out", "in"), dtypes=COMPUTE_DTYPES)
+        dtypes = (torch.float32,) if weight.dtype == torch.float32 else (torch.float32, weight.dtype)
+        check_tensor("into", into, shape=weight.shape, dtypes=dtypes, device=weight.device)
+        if into.requires_grad:
+            raise ValueError("into: expected a tensor that does not require a gradient, got one that does")
+        if repeats_elements(into):
+            raise ValueError(f"into: expected distinct elements, got an expanded tensor with strides {into.stride()}")
