@@ -49,7 +49,7 @@ def check(layer, function=grouped_experts, trained=None):
         (None, "relu2", False, False),
         ("separate", torch.sin, True, True),
     ],
-    ids=str,
+    ids=["silu", "clamped", "gelu", "ungated", "callable"],
 )
 def test_results_and_gradients(kernel_device, gate, activation, biased, weighted):
     layer = {**sorted_layer(kernel_device, weighted=weighted, gate=gate, biased=biased), "activation": activation}
