@@ -33,7 +33,8 @@ with warnings.catch_warnings():
     hub = kernels.get_local_kernel(repository)
     for asked in (1, 2):  # transformers asks for 1, and LOCAL_KERNELS serves any
         assert kernels.get_kernel("kernels-community/megablocks", version=asked) is hub
-assert not missing_names(hub), missing_names(hub)
+missing = missing_names(hub)
+assert not missing, missing
 assert hub.dMoE is not megablocks.dMoE and hub.layers.MegaBlocksMoeMLP and hub.layers.CPUMegaBlocksMoeMLP
 
 shaders = importlib.import_module(f"{hub.__name__}.backend.metal._shaders")
