@@ -14,6 +14,7 @@ class Function(enum.IntEnum):
     RELU = 4
     RELU2 = 5
     CLAMPED_SWIGLU = 6
+    CLAMPED_SILU = 7  # the same, without the 1 that is added to `up`
 
 
 class Gate(enum.IntEnum):
@@ -29,7 +30,7 @@ class Activation(NamedTuple):
 
     function: int = Function.IDENTITY.value
     gate: int = Gate.NONE.value
-    alpha: float = 1.0  # these two are for CLAMPED_SWIGLU
+    alpha: float = 1.0  # these two are for the clamped functions
     limit: float = 0.0
 
     def features(self, preact_columns: int) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_tensor
-from .formats import PackedWeight
+from .formats import PackedWeight, check_storage
 from .reference._mxfp4 import BLOCK, dequantize
 
 
@@ -30,9 +30,7 @@ class MXFP4Weight(PackedWeight):
         blocks, scales = self.blocks, self.scales
         check_tensor("blocks", blocks, shape=("E", "out", "in / 32", BLOCK // 2), dtypes=(torch.uint8,))
         check_tensor("scales", scales, shape=blocks.shape[:3], dtypes=(torch.uint8,), device=blocks.device)
-        if not (blocks.is_contiguous() and scales.is_contiguous()):
-            strides = f"{blocks.stride()} and {scales.stride()}"
-            raise ValueError(f"blocks and scales: expected contiguous tensors, got strides {strides}")
+        check_storage("blocks", blocks, scales)
 
     @property
     def values(self) -> Tensor:

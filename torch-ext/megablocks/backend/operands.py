@@ -51,10 +51,11 @@ class Layer(NamedTuple):
     def pack(self) -> tuple[Any, ...]:
         """Runs before any check, so it takes whatever a caller passed."""
         (up, gate, up_bias), (down, _, down_bias), activation = self
-        if not isinstance(up, PackedWeight):
+        first = down if up is None else up
+        if not isinstance(first, PackedWeight):
             return gate, up, down, up_bias, down_bias, None, None, None, DENSE, *activation
-        (gate, gate_scales), (down, down_scales) = up.tensors_of(gate), up.tensors_of(down)
-        return gate, up.values, down, up_bias, down_bias, gate_scales, up.scales, down_scales, up.format, *activation
+        (gate, gate_scales), (up, up_scales), (down, down_scales) = map(first.tensors_of, (gate, up, down))
+        return gate, up, down, up_bias, down_bias, gate_scales, up_scales, down_scales, first.format, *activation
 
     @classmethod
     def unpack(cls, arguments: Sequence[Any]) -> Layer:

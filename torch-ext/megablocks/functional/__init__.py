@@ -1,20 +1,28 @@
 """The routed-expert functions and the router, as plain functions of tensors."""
 
+from ..backend.fp8 import FP8Weight
+from ..backend.int4 import INT4Weight
 from ..backend.mxfp4 import MXFP4Weight
 from ..backend.settings import set_batch_invariant, set_sm_limit
 from ._accumulated import AccumulatedWeight
 from ._activations import ClampedSwiGLU
 from ._moe_experts import grouped_experts, moe_experts
-from ._mxfp4 import dequantize_mxfp4, quantize_mxfp4
+from ._quantize import dequantize_fp8, dequantize_int4, dequantize_mxfp4, quantize_fp8, quantize_int4, quantize_mxfp4
 from ._route import route
 
 __all__ = [
     "AccumulatedWeight",
     "ClampedSwiGLU",
+    "FP8Weight",
+    "INT4Weight",
     "MXFP4Weight",
+    "dequantize_fp8",
+    "dequantize_int4",
     "dequantize_mxfp4",
     "grouped_experts",
     "moe_experts",
+    "quantize_fp8",
+    "quantize_int4",
     "quantize_mxfp4",
     "route",
     "set_batch_invariant",

@@ -17,20 +17,26 @@ from ..backend.activation import Activation, Function, Gate
 
 @dataclasses.dataclass(frozen=True)
 class ClampedSwiGLU:
-    """gpt-oss's gate: `(clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g)` with `g = min(gate, limit)`."""
+    """`(clamp(up, -limit, limit) + offset) * g * sigmoid(alpha * g)` with `g = min(gate, limit)`.
+
+    The defaults are gpt-oss's gate. DeepSeek-V4's has an `alpha` of 1 and an `offset` of 0.
+    """
 
     alpha: float = 1.702
     limit: float = 7.0
+    offset: float = 1.0
 
     def __post_init__(self) -> None:
         if not -math.inf < self.alpha < math.inf:
             raise ValueError(f"alpha: expected a finite number, got {self.alpha}")
         if not self.limit > 0:
             raise ValueError(f"limit: expected a positive number, got {self.limit}")
+        if self.offset not in (0.0, 1.0):
+            raise ValueError(f"offset: expected 1.0 or 0.0, got {self.offset}")
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         gate = gate.clamp(max=self.limit)
-        return (up.clamp(-self.limit, self.limit) + 1) * gate * torch.sigmoid(self.alpha * gate)
+        return (up.clamp(-self.limit, self.limit) + self.offset) * gate * torch.sigmoid(self.alpha * gate)
 
 
 _BY_NAME = {
@@ -45,7 +51,8 @@ _SILU, _RELU, _TORCH_RELU, _GELU, _CLAMPED_CALL = F.silu, F.relu, torch.relu, F.
 _MODULE_FORWARDS = (nn.SiLU.forward, nn.ReLU.forward, nn.GELU.forward)
 _GELU_NAMES = {"none": "gelu", "tanh": "gelu_tanh"}
 _GATES = {"concatenated": Gate.CONCATENATED.value, "interleaved": Gate.INTERLEAVED.value, None: Gate.NONE.value}
-_IDENTITY, _CLAMPED = Function.IDENTITY.value, Function.CLAMPED_SWIGLU.value  # an enum is slow to read
+_IDENTITY = Function.IDENTITY.value  # an enum is slow to read
+_CLAMPED_SWIGLU, _CLAMPED_SILU = Function.CLAMPED_SWIGLU.value, Function.CLAMPED_SILU.value
 # Making one would cost a decoding step a microsecond.
 _PLAIN = [[Activation(function.value, gate.value) for gate in Gate] for function in Function]
 
@@ -68,7 +75,9 @@ def describe(activation: object, gate: str | None, separate_gate: bool) -> Activ
 def fused_function(activation: object) -> int | None:
     """The kernels' number for `activation`, or None for a callable that has to run between the GEMMs."""
     if isinstance(activation, ClampedSwiGLU):
-        return _CLAMPED if type(activation).__call__ is _CLAMPED_CALL else None
+        if type(activation).__call__ is not _CLAMPED_CALL:
+            return None
+        return _CLAMPED_SWIGLU if activation.offset else _CLAMPED_SILU
     name = _name_of(activation) if callable(activation) else activation
     if name is None and callable(activation):
         return None

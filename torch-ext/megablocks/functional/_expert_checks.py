@@ -54,12 +54,16 @@ def check_layer(x: Tensor, layer: Layer) -> None:
 
     def check_weight(name: str, weight: Any, shape: Sequence[int | str]) -> None:
         if not isinstance(w_up, PackedWeight):
+            if isinstance(weight, PackedWeight):
+                raise TypeError(f"{name}: expected a tensor, as w_up is one, got {type(weight).__name__}")
             return check_tensor(name, weight, shape=shape, **like_x)
         kind = FORMATS[w_up.format]
         if not isinstance(weight, kind):
             raise TypeError(f"{name}: expected an {kind.__name__}, as w_up is one, got {type(weight).__name__}")
         check_shape(name, weight.shape, shape)
         check_tensor(name, weight.values, device=x.device)
+        if weight.values.requires_grad or weight.scales.requires_grad:  # made so after the weight was
+            raise ValueError(f"{name}: expected frozen values and scales, got a tensor that requires a gradient")
 
     check_weight("w_up", w_up, ("E", "2F" if joined else "F", hidden))
     experts, columns, _ = w_up.shape

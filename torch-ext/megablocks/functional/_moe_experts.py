@@ -41,7 +41,8 @@ def moe_experts(
 ) -> Tensor:
     """Sends each token through its chosen experts and returns the weighted sum of their outputs.
 
-    Any weight may be an `AccumulatedWeight`. For inference, the weights may all be `MXFP4Weight`s.
+    Any weight may be an `AccumulatedWeight`. Or all may be packed, and frozen, in one format: `FP8Weight`, `INT4Weight`
+    or `MXFP4Weight`.
 
     Args:
         x: [..., H].
@@ -121,9 +122,6 @@ def run_experts(
     check_layer(x, layer)
     if routing.counts is not None:
         routing = checked_counts(x, routing, layer.experts)
-    packed, fused = isinstance(up.weight, PackedWeight), bool(layer.activation.function)
-    if packed and not fused:
-        raise ValueError(f"activation: MXFP4 weights expect a named activation or a ClampedSwiGLU, got {activation!r}")
     differentiable = (x, routing.weights, *layer.up, *layer.down)
     training = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in differentiable)
     if out is not None:
@@ -131,9 +129,9 @@ def run_experts(
 
     tokens, routing, layer = _as_kernels_take(x, routing, layer)
     counts = None
-    if not fused:
+    if not layer.activation.function:
         result, counts = _run_around(activation, tokens, routing, layer, buffers, count)
-    elif training and not packed:
+    elif training:
         result, counts = _expert_ops.train(tokens, routing, layer, buffers, count)
     else:
         result = _expert_ops.infer(tokens, routing, layer, out)

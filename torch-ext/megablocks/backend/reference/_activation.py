@@ -24,6 +24,7 @@ _FUNCTIONS: dict[Function, tuple[Callable[..., Tensor], Callable[..., Tensor]]] 
     Function.RELU: (F.relu, lambda g, x: torch.where(x > 0, g, 0)),
     Function.RELU2: (lambda x: F.relu(x).square(), lambda g, x: 2 * g * F.relu(x)),
 }
+_CLAMPED_OFFSETS: dict[int, int] = {Function.CLAMPED_SWIGLU: 1, Function.CLAMPED_SILU: 0}  # added to `up`
 
 
 def split_gate(preact: Tensor, gate: int) -> tuple[Tensor, ...]:
@@ -36,9 +37,9 @@ def activate(preact: Tensor, activation: Activation) -> Tensor:
     if layout == Gate.NONE:
         return _FUNCTIONS[Function(function)][0](preact)
     gate, up = split_gate(preact, layout)
-    if function == Function.CLAMPED_SWIGLU:
+    if function in _CLAMPED_OFFSETS:
         gate = gate.clamp(max=limit)
-        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + _CLAMPED_OFFSETS[function])
     return _FUNCTIONS[Function(function)][0](gate) * up
 
 
@@ -47,9 +48,9 @@ def activate_backward(grad: Tensor, preact: Tensor, activation: Activation) -> T
     if layout == Gate.NONE:
         return _FUNCTIONS[Function(function)][1](grad, preact)
     gate, up = split_gate(preact, layout)
-    if function == Function.CLAMPED_SWIGLU:
+    if function in _CLAMPED_OFFSETS:
         clamped = gate.clamp(max=limit)
-        grad_gate = _aten.silu_backward(grad * (up.clamp(-limit, limit) + 1), alpha * clamped)
+        grad_gate = _aten.silu_backward(grad * (up.clamp(-limit, limit) + _CLAMPED_OFFSETS[function]), alpha * clamped)
         grad_gate = torch.where(gate <= limit, grad_gate, 0)
         grad_up = torch.where(up.abs() <= limit, grad * clamped * torch.sigmoid(alpha * clamped), 0)
     else:

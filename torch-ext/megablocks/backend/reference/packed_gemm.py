@@ -1,4 +1,7 @@
-"""The forward products of `grouped_gemm`, with packed weights. Only the experts that have rows are expanded."""
+"""The products of `grouped_gemm` that read a weight, with packed ones. Only the experts that have rows are expanded.
+
+The backward products get a weight's `mT`.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..formats import PackedWeight
+from ..formats import PackedWeight, Transposed
 from . import grouped_gemm
 
 
-def matmul(x: Tensor, weights: Sequence[PackedWeight], *operands: Any, **options: Any) -> None:
+def matmul(x: Tensor, weights: Sequence[PackedWeight | Transposed], *operands: Any, **options: Any) -> None:
     grouped_gemm.matmul(x, _expanding(weights), *operands, **options)
 
 
@@ -19,15 +22,21 @@ def activated_matmul(x: Tensor, weights: Sequence[PackedWeight], *operands: Any,
     grouped_gemm.activated_matmul(x, _expanding(weights), *operands, **options)
 
 
+def activation_grad_matmul(
+    grad: Tensor, weight: Transposed, *operands: Any, **options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    return grouped_gemm.activation_grad_matmul(grad, *_expanding([weight]), *operands, **options)
+
+
 class _Expanding:
     """As much of a tensor [E, out, in] as `grouped_gemm` uses."""
 
-    def __init__(self, weight: PackedWeight) -> None:
+    def __init__(self, weight: PackedWeight | Transposed) -> None:
         self.weight, self.shape = weight, weight.shape
 
     def __getitem__(self, expert: int) -> Tensor:
         return self.weight.dequantize(expert)
 
 
-def _expanding(weights: Sequence[PackedWeight]) -> list[Any]:
+def _expanding(weights: Sequence[PackedWeight | Transposed]) -> list[Any]:
     return [_Expanding(weight) for weight in weights]
