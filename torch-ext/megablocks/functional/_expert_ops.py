@@ -176,7 +176,12 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | No
             if eager:
                 ctx.maybe_clear_saved_tensors()
             wanted = Wanted(needs["x"], False, needs["w_gate"], needs["w_up"], needs["up_bias"], gate_into, up_into)
-            if any(wanted[:5]):
+            if eager and wanted.rows and any(wanted[2:5]) and hasattr(ctx, "while_sending"):  # see _expert_parallel.py
+                found["x"] = run(arguments, grad, None, Wanted(True, False, False, False, False)).rows
+                with ctx.while_sending(found["x"]):
+                    rest = run(arguments, grad, None, wanted._replace(rows=False))
+                _, _, found["w_gate"], found["w_up"], found["up_bias"] = rest
+            elif any(wanted[:5]):
                 found["x"], _, found["w_gate"], found["w_up"], found["up_bias"] = run(arguments, grad, None, wanted)
     return (*map(found.get, _NAMES), None)[: len(ctx.needs_input_grad)]
 
