@@ -53,7 +53,7 @@ class PackedWeight:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Transposed:
-    """`weight` as [E, in, out], which is how the backward products see it. Its bytes and its blocks stay as they lie."""
+    """`weight` as [E, in, out], which is how the backward products see it. Its bytes stay as they lie."""
 
     weight: PackedWeight
 

@@ -22,7 +22,7 @@ class FP8Weight(PackedWeight):
     Attributes:
         values: contiguous float8_e4m3fn [E, out, in].
         scales: contiguous float32, bfloat16, float16 or float8_e8m0fnu. They multiply the values: one for each block
-            of 128 x 128, [E, ceil(out / 128), ceil(in / 128)]; for each row, [E, out, 1]; or for each expert, [E, 1, 1].
+            of 128 x 128, [E, ceil(out / 128), ceil(in / 128)]; for each row, [E, out, 1]; or for all, [E, 1, 1].
     """
 
     values: Tensor

@@ -31,7 +31,7 @@ def checked_choices(x: Tensor, routing: Routing) -> Routing:
         raise ValueError(f"expert_ids: expected at most {MAX_SLOTS} entries, got {ids.numel()}")
     if max_rows is not None:
         check_int("max_rows", max_rows, 0)
-        max_rows = torch.sym_min(max_rows, ids.numel())
+        max_rows = min(max_rows, ids.numel())
     return Routing(ids, weights, None, max_rows)
 
 

@@ -212,8 +212,8 @@ def experts_inference(*arguments: Any) -> Tensor:
 
 def _refuse_backward(ctx: Any, grad: Tensor) -> NoReturn:
     raise RuntimeError(
-        "moe_experts has no gradient through MXFP4 weights. Run it under torch.no_grad(), "
-        "or train on dequantize_mxfp4(weight)."
+        "moe_experts was traced in a call that needed no gradient, so it kept nothing for backward. "
+        "Trace it with inputs that require one."
     )
 
 
