@@ -16,7 +16,7 @@ from torch._C._dynamo import eval_frame
 from torch._library.autograd import Info, make_autograd_impl
 
 from ._ops import add_op_namespace_prefix, ops
-from ._transforms import blame_subclass, refuse_tangents, refuse_transforms
+from ._transforms import blame_subclass, eager_apply, refuse_tangents, refuse_transforms
 
 _Function = Callable[..., Any]
 
@@ -49,6 +49,10 @@ def without_autograd(operator: Any) -> _Function:
     """A compiled operator that never needs a gradient, past torch's Python wrapper and its autograd fallback."""
     _LIBRARY.impl(operator, torch.library.fallthrough_kernel, "Autograd")
     return operator._op
+
+
+def on_meta(operator: Any, function: _Function) -> None:
+    _LIBRARY.impl(operator, function, "Meta")
 
 
 def refuse_vmap(name: str) -> None:
@@ -110,7 +114,7 @@ class _Definition:
         if not self.has_lists:  # an autograd Function does not look into lists of tensors
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
             function: Any = type(self.operator._opname, (torch.autograd.Function,), methods)
-            self.record = function.apply
+            self.record = eager_apply(function)
 
     def refuse_backward(self, ctx: Any, *grads: Any) -> NoReturn:
         what = "a second derivative" if self.name.endswith("_backward") else "its gradient"

@@ -5,7 +5,8 @@ torch has no public way to ask about any of these, so the private names that ans
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,9 +34,14 @@ def is_transformed() -> bool:
 
 def is_eager(tensors: Sequence[object]) -> bool:
     """Whether these are plain tensors or None, and nothing traces, transforms or watches what is done to them."""
-    if is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or is_transformed():
+    if is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or _are_functorch_transforms_active():
         return False
-    return _PLAIN.issuperset(map(type, tensors))
+    return forward_ad._current_level < 0 and _PLAIN.issuperset(map(type, tensors))
+
+
+def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for arguments that are `is_eager`, without torch's search for transforms in each of them."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def needs_gradient(tensors: Sequence[object]) -> bool:

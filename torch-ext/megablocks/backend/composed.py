@@ -4,7 +4,8 @@
     down_backward    the output's gradient --> those of preact, the routing weights and the down projection
     up_backward      preact's gradient --> those of x and the up projection
 
-Only preact and the row map are kept in between: down_backward makes the activated rows again, inside its first product.
+Only preact, the row map and the adapters' thin rows are kept in between: down_backward makes the activated rows
+again, inside its first product.
 """
 
 from __future__ import annotations
@@ -18,79 +19,84 @@ from torch import Tensor
 
 from . import dispatch
 from .formats import PackedWeight
-from .operands import Gradients, Layer, Projection, Routing, RowMap, Wanted
+from .operands import Adapter, Gradients, Kept, Layer, Routing, RowMap, Wanted
+from .reference import fp8_gemm
 
 
-def forward(
-    x: Tensor, routing: Routing, row_map: RowMap, layer: Layer, training: bool
-) -> tuple[Tensor, Tensor | None, RowMap]:
-    """The result, preact if `training`, and the row map, which is made unless it is given."""
-    (up, down, activation), rows, device = layer, routing.rows(x), x.device
+def forward(x: Tensor, routing: Routing, row_map: RowMap, layer: Layer, training: bool) -> tuple[Tensor, Kept, RowMap]:
+    """The result, what backward needs if `training`, and the row map, which is made unless it is given."""
+    (up, down, activation, _), rows, products = layer, routing.rows(x), _products(layer, x.device)
     if row_map.offsets is None:
-        row_map = _map_rows(routing, rows, layer.experts, device)
-    offsets, preact, activated = row_map.offsets, None, x
+        row_map = _map_rows(routing, rows, layer.experts, x.device)
+    offsets, gather, preact, up_thin, down_thin, activated = row_map.offsets, row_map.tokens, None, None, None, x
 
     if up.weight is not None:
         preact = x.new_empty(rows, up.columns) if training else None
         activated = None if down.weight is None else x.new_empty(rows, down.weight.shape[2])  # type: ignore[assignment]
-        _products(up, device).activated_matmul(
-            x, up.parts, offsets, preact, activated, gather=row_map.tokens, bias=up.bias, activation=activation
+        up_thin, extra = _through(x, rows, offsets, gather, up.adapter)
+        products.activated_matmul(
+            x, up.parts, offsets, preact, activated, gather=gather, bias=up.bias, activation=activation, **extra
         )
     if down.weight is None:
-        return without_spare_rows(preact, offsets), None, row_map
+        return without_spare_rows(preact, offsets), Kept(None, up_thin), row_map
 
-    results, is_sorted = x.new_empty(rows, down.columns), routing.ids is None
-    row_weights = routing.weights if is_sorted else None
-    _products(down, device).matmul(activated, down.parts, offsets, results, bias=down.bias, row_weights=row_weights)
-    return _to_tokens(results, row_map, routing.weights), preact, row_map
+    results, row_weights = x.new_empty(rows, down.columns), routing.weights if routing.ids is None else None
+    down_thin, extra = _through(activated, rows, offsets, None, down.adapter)
+    products.matmul(activated, down.parts, offsets, results, bias=down.bias, row_weights=row_weights, **extra)
+    return _to_tokens(results, row_map, routing.weights), Kept(preact, up_thin, down_thin), row_map
 
 
 def down_backward(
-    grad: Tensor, preact: Tensor, routing: Routing, row_map: RowMap, layer: Layer, wanted: Wanted, bias_dots: Any
+    grad: Tensor, preact: Tensor, thin: Any, routing: Routing, row_map: RowMap, layer: Layer, wanted: Wanted, dots: Any
 ) -> Gradients:
-    """`bias_dots` [T, E] is `grad` times the bias, if there is one and the routing weights want a gradient."""
+    """`dots` [T, E] is `grad` times the bias, if there is one and the routing weights want a gradient."""
     down, (offsets, gather, row_weights, slot_rows), ids = layer.down, row_map, routing.ids
-    products = _products(down, grad.device)
+    to_weights = dispatch.implementation("grouped_gemm", grad.device).weight_grad_matmul
     if ids is None:
         row_weights = routing.weights
-    grad_preact, weighted, partials = products.activation_grad_matmul(
-        grad, down.weight.mT, offsets, preact, row_weights, gather=gather, activation=layer.activation
+    grad_thin, extra = _through(grad, len(preact), offsets, gather, _backwards(down.adapter))
+    grad_preact, weighted, partials = _products(layer, grad.device).activation_grad_matmul(
+        grad, down.weight.mT, offsets, preact, row_weights, gather=gather, activation=layer.activation, **extra
     )
 
-    grad_routing = grad_weight = grad_bias = None
+    grad_routing = grad_weight = grad_bias = grad_a = grad_b = None
     if wanted.routing:
         if ids is None:  # each row is a token with one slot
             rows = torch.arange(len(preact), dtype=torch.int32, device=grad.device)[:, None]
             ids, slot_rows = torch.bucketize(rows, offsets[1:], right=True), torch.where(rows < offsets[-1], rows, -1)
         slot_sums = dispatch.implementation("combine", grad.device).slot_sums
-        addends = None if bias_dots is None else (bias_dots, ids)
+        addends = None if dots is None else (dots, ids)
         grad_routing = slot_sums(partials, slot_rows, routing.weights.dtype, addends).view(routing.weights.shape)
     options = {"gather": gather, "row_weights": row_weights}
     if wanted.weight:
         add, sum_of = wanted.into is not None, "x" if wanted.bias else None
         grad_weight = None if add else new_gradient(down.weight)
         outs = [wanted.into if add else grad_weight]
-        grad_bias = products.weight_grad_matmul(grad, weighted, offsets, outs, add=add, sum_of=sum_of, **options)
+        grad_bias = to_weights(grad, weighted, offsets, outs, add=add, sum_of=sum_of, **options)
     elif wanted.bias:
         grad_bias = dispatch.implementation("group_sums", grad.device).group_sums(grad, offsets, **options)
-    return Gradients(grad_preact, grad_routing, None, grad_weight, grad_bias)
+    if wanted.adapter and down.adapter:
+        grad_a, grad_b = map(torch.empty_like, down.adapter)
+        to_weights(weighted, grad_thin, offsets, [grad_a.mT])
+        weighted_thin = thin if row_weights is None else (thin * row_weights[:, None]).to(thin.dtype)
+        to_weights(grad, weighted_thin, offsets, [grad_b], gather=gather)
+    return Gradients(grad_preact, grad_routing, None, grad_weight, grad_bias, grad_a, grad_b)
 
 
 def up_backward(
-    grad_preact: Tensor, x: Tensor, routing: Routing, row_map: RowMap, layer: Layer, wanted: Wanted
+    grad_preact: Tensor, x: Tensor, thin: Any, routing: Routing, row_map: RowMap, layer: Layer, wanted: Wanted
 ) -> Gradients:
-    up, offsets, products = layer.up, row_map.offsets, _products(layer.up, x.device)
-    grad_x = grad_bias = None
+    up, offsets, dense = layer.up, row_map.offsets, dispatch.implementation("grouped_gemm", x.device)
+    grad_x = grad_bias = grad_a = grad_b = None
+    grad_thin, extra = _through(grad_preact, len(grad_preact), offsets, None, _backwards(up.adapter))
     if wanted.rows:
         grad_x = x.new_empty(len(grad_preact), x.shape[1])
-        products.matmul(grad_preact, [part.mT for part in up.parts], offsets, grad_x)
+        _products(layer, x.device).matmul(grad_preact, [part.mT for part in up.parts], offsets, grad_x, **extra)
         grad_x = _to_tokens(grad_x, row_map, None)
 
-    def to_weights(columns: Tensor, outs: Sequence[Any], add: bool, sum_of: str | None = None) -> Tensor | None:
+    def to_weights(columns: Any, outs: Sequence[Any], add: bool, sum_of: str | None = None) -> Tensor | None:
         transposed = [out.mT for out in outs]  # the gathered operand must be the first
-        return products.weight_grad_matmul(
-            x, columns, offsets, transposed, gather=row_map.tokens, add=add, sum_of=sum_of
-        )
+        return dense.weight_grad_matmul(x, columns, offsets, transposed, gather=row_map.tokens, add=add, sum_of=sum_of)
 
     buffers = [wanted.gate_into, wanted.into]
     new = [new_gradient(w) if is_new else None for w, is_new in zip((up.gate, up.weight), wanted.new_weights(up))]
@@ -103,7 +109,11 @@ def up_backward(
         grad_bias = to_weights(grad_preact, outs, wanted.into is not None, "y" if wanted.bias else None)
     if wanted.bias and grad_bias is None:
         grad_bias = dispatch.implementation("group_sums", x.device).group_sums(grad_preact, offsets)
-    return Gradients(grad_x, None, new[0], new[1], grad_bias)
+    if wanted.adapter and up.adapter:
+        grad_a, grad_b = map(torch.empty_like, up.adapter)
+        to_weights(grad_thin, [grad_a], False)
+        dense.weight_grad_matmul(grad_preact, thin, offsets, [grad_b])
+    return Gradients(grad_x, None, new[0], new[1], grad_bias, grad_a, grad_b)
 
 
 def new_gradient(weight: Tensor) -> Tensor:
@@ -119,9 +129,27 @@ def without_spare_rows(rows: Any, offsets: Tensor) -> Tensor:
     return rows
 
 
-def _products(projection: Projection, device: torch.device) -> ModuleType:
-    packed = isinstance(projection.weight, PackedWeight)
+def _products(layer: Layer, device: torch.device) -> ModuleType:
+    """Those that read the layer's weights. Of the GPUs' kernels only the native passes have FP8 products."""
+    if device.type == "cpu" and fp8_gemm.serves(layer):
+        return fp8_gemm
+    packed = isinstance(layer.up.weight, PackedWeight) or isinstance(layer.down.weight, PackedWeight)
     return dispatch.implementation("packed_gemm" if packed else "grouped_gemm", device)
+
+
+def _through(
+    x: Tensor, rows: int, offsets: Tensor, gather: Tensor | None, factors: tuple[Tensor, Tensor] | None
+) -> tuple[Tensor | None, dict[str, Any]]:
+    """The thin rows, which are `x` times the first factor, and the keyword that adds them times the second."""
+    if factors is None:
+        return None, {}
+    thin = x.new_empty(rows, factors[0].shape[1])
+    dispatch.implementation("grouped_gemm", x.device).matmul(x, factors[:1], offsets, thin, gather=gather)
+    return thin, {"extra": (thin, factors[1])}
+
+
+def _backwards(adapter: Adapter | None) -> tuple[Tensor, Tensor] | None:
+    return None if adapter is None else (adapter.b.mT, adapter.a.mT)
 
 
 def _map_rows(routing: Routing, rows: int, experts: int, device: torch.device) -> RowMap:

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .._custom_op import without_autograd
+from .._custom_op import on_meta, without_autograd
 from .._ops import ops
 from . import dispatch
-from .operands import Layer, Routing
+from .operands import Kept, Layer, Routing, RowMap, pack
 
 if hasattr(ops, "cuda_forward"):
     forward = without_autograd(ops.cuda_forward.default)
     down_backward = without_autograd(ops.cuda_down_backward.default)
     up_backward = without_autograd(ops.cuda_up_backward.default)
+    # One meta tensor among unchecked operands sends the call there.
+    on_meta(ops.cuda_forward.default, lambda *_: (False, None, None, *Kept(), *RowMap()))
 
 
 def serves(x: Tensor) -> bool:
@@ -23,7 +25,7 @@ def serves(x: Tensor) -> bool:
 
 
 def choose(x: Tensor, routing: Routing, layer: Layer, *, major: int, training: bool, batch_invariant: bool) -> str:
-    """The kernels that `forward` runs on a GPU of compute capability `major`: "stream", "dense", "packed", or "none: "
-    and the reason. The tensors may be meta tensors.
+    """The kernels that `forward` runs on a GPU of compute capability `major`: "stream", "dense", "packed", "fp8", or
+    "none: " and the reason. The tensors may be meta tensors.
     """
-    return ops.cuda_choose(x, *routing, *layer.pack(), major, training, batch_invariant)
+    return ops.cuda_choose(x, *routing, *pack(*layer), major, training, batch_invariant)

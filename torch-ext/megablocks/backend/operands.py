@@ -17,9 +17,21 @@ ROUTING_SCHEMA = "Tensor? expert_ids, Tensor? expert_weights, Tensor? counts, Sy
 ROW_MAP_SCHEMA = "Tensor? offsets, Tensor? row_tokens, Tensor? row_weights, Tensor? slot_rows"
 LAYER_SCHEMA = (
     "Tensor? w_gate, Tensor? w_up, Tensor? w_down, Tensor? up_bias, Tensor? down_bias, Tensor? gate_scales, "
-    "Tensor? up_scales, Tensor? down_scales, int format, int function, int gate, float alpha, float limit"
+    "Tensor? up_scales, Tensor? down_scales, Tensor? up_a, Tensor? up_b, Tensor? down_a, Tensor? down_b, "
+    "int format, bool fp8, int function, int gate, float alpha, float limit"
 )
-LAYER_TENSORS = 8  # the first of its arguments
+LAYER_TENSORS = 12  # the first of its arguments
+_NO_ADAPTER = (None, None)
+
+
+class Adapter(NamedTuple):
+    """Adds `b @ a` to a projection's weights. Both are dense and of the rows' dtype, and r is a multiple of 8.
+
+    The rows times `a` are its thin rows, [R, r]. Those times `b` are more steps of the projection's own product.
+    """
+
+    a: Tensor  # [E, r, in]
+    b: Tensor  # [E, columns, r]
 
 
 class Projection(NamedTuple):
@@ -28,6 +40,7 @@ class Projection(NamedTuple):
     weight: Any
     gate: Any = None  # stands for more outputs, before those of `weight`
     bias: Tensor | None = None  # [E, columns]
+    adapter: Adapter | None = None
 
     @property
     def parts(self) -> list[Any]:
@@ -47,27 +60,31 @@ class Layer(NamedTuple):
     up: Projection
     down: Projection
     activation: Activation
-
-    def pack(self) -> tuple[Any, ...]:
-        """Runs before any check, so it takes whatever a caller passed."""
-        (up, gate, up_bias), (down, _, down_bias), activation = self
-        first = down if up is None else up
-        if not isinstance(first, PackedWeight):
-            return gate, up, down, up_bias, down_bias, None, None, None, DENSE, *activation
-        (gate, gate_scales), (up, up_scales), (down, down_scales) = map(first.tensors_of, (gate, up, down))
-        return gate, up, down, up_bias, down_bias, gate_scales, up_scales, down_scales, first.format, *activation
+    fp8: bool = False  # operands may be rounded to E4M3
 
     @classmethod
     def unpack(cls, arguments: Sequence[Any]) -> Layer:
-        gate, up, down, up_bias, down_bias, *scales, format = arguments[: LAYER_TENSORS + 1]
+        gate, up, down, up_bias, down_bias, *scales, up_a, up_b, down_a, down_b = arguments[:LAYER_TENSORS]
+        format, fp8, *activation = arguments[LAYER_TENSORS:]
         if format != DENSE:
             gate, up, down = (w if w is None else FORMATS[format](w, s) for w, s in zip((gate, up, down), scales))
-        activation = Activation(*arguments[LAYER_TENSORS + 1 :])
-        return cls(Projection(up, gate, up_bias), Projection(down, None, down_bias), activation)
+        first, second = (None if a is None else Adapter(a, b) for a, b in ((up_a, up_b), (down_a, down_b)))
+        projections = Projection(up, gate, up_bias, first), Projection(down, None, down_bias, second)
+        return cls(*projections, Activation(*activation), fp8)
 
     @property
     def experts(self) -> int:
         return (self.down if self.up.weight is None else self.up).weight.shape[0]
+
+
+def pack(up: Sequence[Any], down: Sequence[Any], activation: Activation, fp8: bool) -> tuple[Any, ...]:
+    """The fields of a `Layer`, flat. It runs before any check, so it takes whatever a caller passed."""
+    (w_up, w_gate, up_bias, up_adapter), (w_down, _, down_bias, down_adapter) = up, down
+    first, format, scales = w_down if w_up is None else w_up, DENSE, (None, None, None)
+    if isinstance(first, PackedWeight):
+        format, ((w_gate, w_up, w_down), scales) = first.format, zip(*map(first.tensors_of, (w_gate, w_up, w_down)))
+    adapters = (up_adapter or _NO_ADAPTER) + (down_adapter or _NO_ADAPTER)
+    return w_gate, w_up, w_down, up_bias, down_bias, *scales, *adapters, format, fp8, *activation
 
 
 class Routing(NamedTuple):
@@ -92,6 +109,14 @@ class RowMap(NamedTuple):
     slot_rows: Any = None
 
 
+class Kept(NamedTuple):
+    """The rows that forward makes for backward."""
+
+    preact: Any = None
+    up_thin: Any = None  # of the adapters
+    down_thin: Any = None
+
+
 class Wanted(NamedTuple):
     """What the backward pass of one projection is asked for. A weight's gradient is new, unless it has a buffer."""
 
@@ -100,6 +125,7 @@ class Wanted(NamedTuple):
     gate: bool
     weight: bool
     bias: bool
+    adapter: bool = False
     gate_into: Tensor | None = None
     into: Tensor | None = None
 
@@ -119,3 +145,5 @@ class Gradients(NamedTuple):
     gate: Any = None
     weight: Any = None
     bias: Any = None
+    a: Any = None
+    b: Any = None

@@ -6,6 +6,7 @@ from ..backend.mxfp4 import MXFP4Weight
 from ..backend.settings import set_batch_invariant, set_sm_limit
 from ._accumulated import AccumulatedWeight
 from ._activations import ClampedSwiGLU
+from ._adapters import LoRAWeight
 from ._moe_experts import grouped_experts, moe_experts
 from ._quantize import dequantize_fp8, dequantize_int4, dequantize_mxfp4, quantize_fp8, quantize_int4, quantize_mxfp4
 from ._route import route
@@ -15,6 +16,7 @@ __all__ = [
     "ClampedSwiGLU",
     "FP8Weight",
     "INT4Weight",
+    "LoRAWeight",
     "MXFP4Weight",
     "dequantize_fp8",
     "dequantize_int4",

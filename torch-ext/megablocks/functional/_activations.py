@@ -51,7 +51,7 @@ _SILU, _RELU, _TORCH_RELU, _GELU, _CLAMPED_CALL = F.silu, F.relu, torch.relu, F.
 _MODULE_FORWARDS = (nn.SiLU.forward, nn.ReLU.forward, nn.GELU.forward)
 _GELU_NAMES = {"none": "gelu", "tanh": "gelu_tanh"}
 _GATES = {"concatenated": Gate.CONCATENATED.value, "interleaved": Gate.INTERLEAVED.value, None: Gate.NONE.value}
-_IDENTITY = Function.IDENTITY.value  # an enum is slow to read
+_IDENTITY, _SILU_NUMBER = Function.IDENTITY.value, Function.SILU.value  # an enum is slow to read
 _CLAMPED_SWIGLU, _CLAMPED_SILU = Function.CLAMPED_SWIGLU.value, Function.CLAMPED_SILU.value
 # Making one would cost a decoding step a microsecond.
 _PLAIN = [[Activation(function.value, gate.value) for gate in Gate] for function in Function]
@@ -59,7 +59,10 @@ _PLAIN = [[Activation(function.value, gate.value) for gate in Gate] for function
 
 def describe(activation: object, gate: str | None, separate_gate: bool) -> Activation:
     """What the kernels do between the two projections. For a callable that they do not know, that is the identity."""
-    function = fused_function(activation) or _IDENTITY
+    if activation is _SILU or (type(activation) is str and activation == "silu"):  # the usual one, quickly
+        function = _SILU_NUMBER
+    else:
+        function = fused_function(activation) or _IDENTITY
     if not (gate is None or isinstance(gate, str)) or gate not in _GATES:
         raise ValueError(f"gate: expected one of {list(_GATES)}, got {gate!r}")
     layout = _GATES["concatenated" if separate_gate else gate]

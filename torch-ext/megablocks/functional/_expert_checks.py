@@ -48,7 +48,7 @@ def checked_counts(rows: Tensor, routing: Routing, experts: int) -> Routing:
 
 
 def check_layer(x: Tensor, layer: Layer) -> None:
-    (w_up, w_gate, up_bias), (w_down, _, down_bias), activation = layer
+    (w_up, w_gate, up_bias, _), (w_down, _, down_bias, _), activation, _ = layer
     hidden, joined = x.shape[-1], activation.gate and w_gate is None
     like_x: dict[str, Any] = {"dtypes": (x.dtype,), "device": x.device}
 

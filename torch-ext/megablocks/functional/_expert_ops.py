@@ -1,8 +1,8 @@
 """The expert pass under torch: its operators and its one autograd node.
 
-Each pass is the native one, or where that declines the composed one. That choice lies inside the operators, so one
-compiled graph serves every number of tokens. An eager call on plain tensors has nobody to show an operator to, and
-goes around them: they would cost a small step a quarter of its host time.
+The choice of kernels lies inside the operators, so one compiled graph serves every number of tokens. An eager call on
+plain tensors has nobody to show an operator to, and goes around them: they would cost a small step a quarter of its
+host time.
 """
 
 from __future__ import annotations
@@ -17,53 +17,43 @@ from .._aliasing import may_overlap
 from .._custom_op import custom_op
 from .._flops import register_flops
 from .._ops import add_op_namespace_prefix
-from .._transforms import is_eager, needs_gradient
-from ..backend import composed, native, settings
-from ..backend.groups import send_sizes
-from ..backend.operands import (
-    LAYER_SCHEMA,
-    LAYER_TENSORS,
-    ROUTING_SCHEMA,
-    ROW_MAP_SCHEMA,
-    Gradients,
-    Layer,
-    Routing,
-    RowMap,
-    Wanted,
-)
+from .._transforms import eager_apply, is_eager, needs_gradient
+from ..backend import composed, native, passes
+from ..backend.formats import DENSE
+from ..backend.operands import LAYER_TENSORS, Gradients, Kept, Layer, Projection, Routing, RowMap, Wanted, pack
+from ..backend.passes import END, LAYER, NAMES, OPERANDS, ROW_MAP, unpack
 from ..backend.reference.row_map import new_row_map
 
-# Every operator's arguments start so.
-_OPERANDS = f"Tensor x, {ROUTING_SCHEMA}, {ROW_MAP_SCHEMA}, {LAYER_SCHEMA}"
-_FORWARD = f"{_OPERANDS}, Tensor? gate_into, Tensor? up_into, Tensor? down_into"
-_NAMES = [argument.split()[1] for argument in _FORWARD.split(", ")]
-_ROUTING, _ROW_MAP, _LAYER, _REST = map(_NAMES.index, ("expert_ids", "offsets", "w_gate", "gate_into"))
-_W_UP, _DOWN_BIAS = map(_NAMES.index, ("w_up", "down_bias"))
-_NO_MAP = RowMap()
+_NUMBERS = LAYER + LAYER_TENSORS
+_X, _WEIGHTS, _W_GATE, _W_UP, _W_DOWN = map(NAMES.index, ("x", "expert_weights", "w_gate", "w_up", "w_down"))
+_UP_BIAS, _DOWN_BIAS = map(NAMES.index, ("up_bias", "down_bias"))
+_UP_A, _UP_B, _DOWN_A, _DOWN_B = map(NAMES.index, ("up_a", "up_b", "down_a", "down_b"))
+_NO_MAP, _NO_BUFFERS = tuple(RowMap()), (None, None, None)
 
 
-def infer_unchecked(x: Tensor, routing: Routing, layer: Layer) -> Tensor | None:
-    """The result, if the native pass gives it from the arguments as they came. Checks would double the host's time."""
-    if torch.compiler.is_compiling() or routing.max_rows is not None or not layer.activation.function:
+def run_unchecked(x: Tensor, routing: tuple[Any, ...], layer: tuple[Any, ...], count: bool) -> tuple[Any, Any] | None:
+    """`infer` or `train`, if the native pass takes the packed arguments as they came. Checks would double its time."""
+    tensors = routing[:3] + layer[:LAYER_TENSORS] + (x,)
+    if not is_eager(tensors) or not native.serves(x):
         return None
-    if layer.up.gate is not None and layer.up.bias is not None:  # the pass would take it for a bias of both
+    if not needs_gradient(tensors):
+        result = native.forward(x, *routing, *layer, False, False, None)[1]
+        return None if result is None else (result, None)
+    if x.dim() != 2 or (layer[LAYER_TENSORS] != DENSE and needs_gradient(layer[:3] + layer[5:8])):  # packed, not frozen
         return None
-    packed = layer.pack()
-    tensors = (x, routing.ids, routing.weights, routing.counts, *packed[:LAYER_TENSORS])
-    if x is None or not is_eager(tensors) or not native.serves(x) or needs_gradient(tensors):
-        return None
-    return native.forward(x, *routing, *packed, False, False, None)[1]
+    made = native.forward(x, *routing, *layer, True, count, None)
+    return (_attach(x, *routing, *_NO_MAP, *layer, *_NO_BUFFERS, made[1:]), made[2]) if made[0] else None
 
 
 def infer(x: Tensor, routing: Routing, layer: Layer, out: Tensor | None) -> Tensor:
     """The result: `out` itself, if the pass could write it in place."""
-    arguments = (x, *routing, *_NO_MAP, *layer.pack())
-    tensors = _tensors(arguments)
+    operands = (x, *routing, *_NO_MAP, *pack(*layer))
+    tensors = _tensors(operands)
     if x.is_meta or not is_eager((*tensors, out)) or needs_gradient(tensors):
-        return experts_inference(*arguments)
+        return experts_inference(*operands)
     if out is not None and not _can_take_result(out, x, tensors):
         out = None
-    return _forward(arguments, training=False, out=out)[0]
+    return passes.forward(operands, training=False, out=out)[0]
 
 
 def _can_take_result(out: Tensor, x: Tensor, operands: Sequence[Any]) -> bool:
@@ -77,137 +67,104 @@ def train(
     x: Tensor, routing: Routing, layer: Layer, buffers: Sequence[Tensor | None], count: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The differentiable result, and with `count` each expert's slots."""
-    arguments = (x, *routing, *_NO_MAP, *layer.pack(), *buffers)
-    if not x.is_meta and is_eager((*_tensors(arguments), *buffers)):
-        return _Experts.apply(*arguments, count)
-    result, _, offsets, *_ = experts(*arguments)
-    return result, offsets.diff() if count else None
+    operands = (x, *routing, *_NO_MAP, *pack(*layer))
+    if x.is_meta or not is_eager((*_tensors(operands), *buffers)):
+        results = experts(*operands, *buffers)
+        return results[0], results[_MADE_MAP].diff() if count else None
+    with torch.no_grad():
+        made = passes.forward(operands, training=True, count=count)
+    return _attach(*operands, *buffers, made), made[1]
 
 
 def train_half(
     x: Tensor, routing: Routing, row_map: RowMap, layer: Layer, buffers: Sequence[Tensor | None]
 ) -> tuple[Tensor, RowMap]:
     """`train` for a layer with one projection. The first half makes the row map that the second takes."""
-    result, _, *made = experts(x, *routing, *row_map, *layer.pack(), *buffers)
-    return result, RowMap(made[0]) if routing.ids is None else RowMap(*made)
+    results = experts(x, *routing, *row_map, *pack(*layer), *buffers)
+    return results[0], RowMap(results[_MADE_MAP]) if routing.ids is None else RowMap(*results[_MADE_MAP:])
 
 
-def _tensors(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    return (*arguments[: _ROUTING + 3], *arguments[_LAYER : _LAYER + LAYER_TENSORS])
-
-
-def _unpack(arguments: Sequence[Any]) -> tuple[Tensor, Routing, RowMap, Layer]:
-    routing, row_map = Routing(*arguments[_ROUTING:_ROW_MAP]), RowMap(*arguments[_ROW_MAP:_LAYER])
-    return arguments[0], routing, row_map, Layer.unpack(arguments[_LAYER:_REST])
-
-
-# The passes, from packed arguments.
-
-
-def _forward(
-    arguments: Sequence[Any], *, training: bool, count: bool = False, out: Tensor | None = None
-) -> tuple[Any, Any, Any, Sequence[Any]]:
-    """(result, preact, counts, row map)."""
-    x, ids, weights, counts, max_rows = arguments[:_ROW_MAP]
-    if counts is not None and counts.is_cpu:
-        counts = send_sizes("counts", counts, x.shape[0], x.device)
-    if settings.batch_invariant and (x.data_ptr() % 16 or x.stride(0) != x.shape[1]):  # these choose kernels
-        x = x.clone(memory_format=torch.contiguous_format)
-    first = (x, ids, weights, counts, max_rows)
-    if native.serves(x):
-        ran, result, preact, sizes, *kept = native.forward(*first, *arguments[_LAYER:_REST], training, count, out)
-        if ran and out is not None:
-            torch.autograd.graph.increment_version(out)
-        if ran:
-            return out if result is None else result, preact, sizes, kept
-    result, preact, row_map = composed.forward(*_unpack((*first, *arguments[_ROW_MAP:])), training)
-    return result, preact, row_map.offsets.diff() if count else None, row_map
-
-
-def _backward(arguments: Sequence[Any], grad: Tensor, preact: Tensor | None, wanted: Wanted) -> Gradients:
-    """With `preact` the down projection's pass, and without it the up projection's."""
-    x, rest = arguments[0], arguments[_ROUTING:_REST]
-    if preact is None:
-        ran, *grads = native.up_backward(grad, x, *rest, *wanted) if native.serves(x) else (False,)
-        return Gradients(*grads) if ran else composed.up_backward(grad, *_unpack(arguments), wanted)
-
-    bias, dots = arguments[_DOWN_BIAS], None
-    if wanted.routing and bias is not None:  # all E of a token's products cost less than a pass over the rows
-        with torch.autocast(grad.device.type, enabled=False):
-            dots = grad @ bias.T
-    ran, *grads = native.down_backward(grad, preact, *rest, *wanted, dots) if native.serves(x) else (False,)
-    if ran:
-        return Gradients(*grads)
-    _, routing, row_map, layer = _unpack(arguments)
-    gradients = composed.down_backward(grad, preact, routing, row_map, layer, wanted, dots)
-    if layer.up.weight is None:
-        composed.without_spare_rows(gradients.rows, row_map.offsets)
-    return gradients
+def _tensors(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    return operands[: ROW_MAP - 1] + operands[LAYER:_NUMBERS]
 
 
 # The autograd node.
 
 
-def _save(ctx: Any, arguments: Sequence[Any], preact: Tensor | None, row_map: Sequence[Any]) -> None:
+def _save(ctx: Any, arguments: Sequence[Any], kept_and_map: Sequence[Any]) -> None:
     """The buffers are not saved tensors: other backward passes may add to them before this one runs."""
-    x, ids, weights, _, ctx.max_rows = arguments[:_ROW_MAP]
-    numbers = _LAYER + LAYER_TENSORS
-    ctx.save_for_backward(preact, x, ids, weights, *row_map, *arguments[_LAYER:numbers])
-    ctx.numbers, ctx.buffers = arguments[numbers:_REST], arguments[_REST : _REST + 3]
+    x, ids, weights, _, max_rows = arguments[:ROW_MAP]
+    ctx.save_for_backward(x, ids, weights, *kept_and_map, *arguments[LAYER:_NUMBERS])
+    ctx.rest = max_rows, arguments[_NUMBERS:END], arguments[END : END + 3]
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    needs, found = dict(zip(_NAMES, ctx.needs_input_grad)), {}
-    if grad is not None:
-        grad, (gate_into, up_into, down_into) = grad.contiguous(), ctx.buffers
-        preact, x, ids, weights, *tensors = ctx.saved_tensors
-        arguments = (x, ids, weights, None, ctx.max_rows, *tensors, *ctx.numbers)
-        eager = not (torch.is_grad_enabled() or grad.is_meta) and is_eager((grad, x, ids, weights, *tensors))
-        run = _backward if eager else _backward_as_operator
-        second_half = arguments[_W_UP] is None  # of a layer: its input stands for preact
-        if (preact := x if second_half else preact) is not None:
-            wanted = Wanted(True, needs["expert_weights"], False, needs["w_down"], needs["down_bias"], None, down_into)
-            grad, found["expert_weights"], _, found["w_down"], found["down_bias"] = run(arguments, grad, preact, wanted)
-        if second_half:
-            found["x"] = grad
-        else:
-            del preact  # or it would lie beside the up projection's buffers, and raise the peak by a fifth
-            if eager:
-                ctx.maybe_clear_saved_tensors()
-            wanted = Wanted(needs["x"], False, needs["w_gate"], needs["w_up"], needs["up_bias"], gate_into, up_into)
-            if eager and wanted.rows and any(wanted[2:5]) and hasattr(ctx, "while_sending"):  # see _expert_parallel.py
-                found["x"] = run(arguments, grad, None, Wanted(True, False, False, False, False)).rows
-                with ctx.while_sending(found["x"]):
-                    rest = run(arguments, grad, None, wanted._replace(rows=False))
-                _, _, found["w_gate"], found["w_up"], found["up_bias"] = rest
-            elif any(wanted[:5]):
-                found["x"], _, found["w_gate"], found["w_up"], found["up_bias"] = run(arguments, grad, None, wanted)
-    return (*map(found.get, _NAMES), None)[: len(ctx.needs_input_grad)]
+def _differentiate(ctx: Any, grad: Any, *_: None) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad
+    found: list[Any] = [None] * len(needs)
+    if grad is None:
+        return tuple(found)
+    (max_rows, numbers, (gate_into, up_into, down_into)), grad = ctx.rest, grad.contiguous()
+    x, ids, weights, preact, up_thin, down_thin, *tensors = ctx.saved_tensors
+    operands = (x, ids, weights, None, max_rows, *tensors, *numbers)
+    eager = not (torch.is_grad_enabled() or grad.is_meta) and is_eager((grad, x, ids, weights, *tensors))
+    run = passes.backward if eager else _backward_as_operator
+
+    second_half = operands[_W_UP] is None  # of a layer: its input stands for preact
+    if (preact := x if second_half else preact) is not None:
+        adapter = needs[_DOWN_A] or needs[_DOWN_B]
+        wanted = (True, needs[_WEIGHTS], False, needs[_W_DOWN], needs[_DOWN_BIAS], adapter, None, down_into)
+        grads = run(operands, grad, preact, down_thin, wanted)
+        grad, found[_WEIGHTS], _, found[_W_DOWN], found[_DOWN_BIAS], found[_DOWN_A], found[_DOWN_B] = grads
+    if second_half:
+        found[_X] = grad
+        return tuple(found)
+
+    del preact  # or it would lie beside the up projection's buffers, and raise the peak by a fifth
+    if eager:
+        ctx.maybe_clear_saved_tensors()
+    parameters = (needs[_W_GATE], needs[_W_UP], needs[_UP_BIAS], needs[_UP_A] or needs[_UP_B])
+    if eager and needs[_X] and hasattr(ctx, "while_sending") and any(parameters):  # see _expert_parallel.py
+        grad_x = run(operands, grad, None, up_thin, Wanted(True, False, False, False, False))[0]
+        with ctx.while_sending(grad_x):
+            grads = grad_x, *run(operands, grad, None, up_thin, (False, False, *parameters, gate_into, up_into))[1:]
+    elif needs[_X] or any(parameters):
+        grads = run(operands, grad, None, up_thin, (needs[_X], False, *parameters, gate_into, up_into))
+    else:
+        return tuple(found)
+    found[_X], _, found[_W_GATE], found[_W_UP], found[_UP_BIAS], found[_UP_A], found[_UP_B] = grads
+    return tuple(found)
 
 
 class _Experts(torch.autograd.Function):
-    """`experts` and its formula without the dispatcher. Its last argument asks for the counts."""
+    """The formula of `experts`, for a pass that has run already. The last argument is what `passes.forward` gave."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        result, preact, counts, row_map = _forward(arguments, training=True, count=arguments[-1])
-        _save(ctx, arguments, preact, row_map)
-        return result, counts
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        _save(ctx, arguments, arguments[-1][2:])
+        return arguments[-1][0]
 
     backward = staticmethod(_differentiate)
 
 
+_attach = eager_apply(_Experts)
+
+
 # The operators. An operator's result must be a tensor, so an empty one stands for None.
+
+
+def _operator(name: str, arguments: str, results: int) -> Any:
+    schema = f"({OPERANDS}{arguments}) -> ({', '.join(['Tensor'] * results)})"
+    return custom_op(add_op_namespace_prefix(name), mutates_args=(), schema=schema)
 
 
 def _tensor_results(results: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(0) if result is None else result for result in results)
 
 
-@custom_op(add_op_namespace_prefix("experts_inference"), mutates_args=(), schema=f"({_OPERANDS}) -> Tensor")
-def experts_inference(*arguments: Any) -> Tensor:
-    return _forward(arguments, training=False)[0]
+@_operator("experts_inference", "", 1)
+def experts_inference(*operands: Any) -> Tensor:
+    return passes.forward(operands, training=False)[0]
 
 
 def _refuse_backward(ctx: Any, grad: Tensor) -> NoReturn:
@@ -220,45 +177,52 @@ def _refuse_backward(ctx: Any, grad: Tensor) -> NoReturn:
 experts_inference.register_fake(lambda x, *rest: x.new_empty(x.shape))
 experts_inference.register_autograd(_refuse_backward)
 
+_MADE_MAP = 1 + len(Kept._fields)
 
-@custom_op(add_op_namespace_prefix("experts"), mutates_args=(), schema=f"({_FORWARD}) -> ({', '.join(['Tensor'] * 6)})")
+
+@_operator("experts", ", Tensor? gate_into, Tensor? up_into, Tensor? down_into", _MADE_MAP + len(_NO_MAP))
 def experts(*arguments: Any) -> tuple[Tensor, ...]:
-    """The result, preact, and the row map unless it was given."""
-    result, preact, _, row_map = _forward(arguments, training=True)
-    return _tensor_results((result, preact, *(row_map if arguments[_ROW_MAP] is None else _NO_MAP)), result)
+    """The result, what is `Kept`, and the row map unless it was given."""
+    result, _, *rest = passes.forward(arguments, training=True)
+    if arguments[ROW_MAP] is not None:
+        rest[-len(_NO_MAP) :] = _NO_MAP
+    return _tensor_results((result, *rest), result)
 
 
 @experts.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    x, routing, given, layer = _unpack(arguments)
-    (up, down, _), (ids, weights, *_), rows, made = layer, routing, routing.rows(x), _NO_MAP
+    x, routing, given, layer = unpack(arguments)
+    (up, down, *_), (ids, weights, *_), rows, made = layer, routing, routing.rows(x), RowMap()
     if given.offsets is None:
         offsets = x.new_empty(layer.experts + 1, dtype=torch.int32)
         made = RowMap(offsets) if ids is None else RowMap(*new_row_map(ids, weights, layer.experts, rows))
     preact = None if up.weight is None else x.new_empty(rows, up.columns)
+    thin = [None if each.adapter is None else x.new_empty(rows, each.adapter.a.shape[1]) for each in (up, down)]
     if down.weight is None:
-        return _tensor_results((preact, None, *made), x)
-    return _tensor_results((x.new_empty(rows if ids is None else ids.shape[0], down.columns), preact, *made), x)
+        return _tensor_results((preact, None, *thin, *made), x)
+    return _tensor_results((x.new_empty(rows if ids is None else ids.shape[0], down.columns), preact, *thin, *made), x)
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _, routing, row_map, (up, down, _) = _unpack(inputs)
+    _, routing, row_map, (up, down, *_) = unpack(inputs)
     if row_map.offsets is None:
-        row_map = RowMap(output[2]) if routing.ids is None else RowMap(*output[2:])
+        row_map = RowMap(output[_MADE_MAP]) if routing.ids is None else RowMap(*output[_MADE_MAP:])
     ctx.mark_non_differentiable(*output[1:])
-    _save(ctx, inputs, None if up.weight is None or down.weight is None else output[1], row_map)
+    is_kept = (up.weight is not None and down.weight is not None, up.adapter is not None, down.adapter is not None)
+    _save(ctx, inputs, (*(tensor if real else None for tensor, real in zip(output[1:], is_kept)), *row_map))
 
 
 experts.register_autograd(_differentiate, setup_context=_setup_context)
 
 
 def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    grad, preact, *wanted = arguments[_REST:]
-    return _tensor_results(_backward(arguments[:_REST], grad, preact, Wanted(*wanted)), grad)
+    grad, preact, thin, *flags = arguments[END:]
+    wanted: Any = [each.data if isinstance(each, Tensor) else each for each in flags]  # with version counters of their own
+    return _tensor_results(passes.backward(arguments[:END], grad, preact, thin, Wanted(*wanted)), grad)
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    (x, routing, _, layer), (grad, preact, *flags) = _unpack(arguments), arguments[_REST:]
+    (x, routing, _, layer), (grad, preact, _, *flags) = unpack(arguments), arguments[END:]
     wanted, (rows, projection) = Wanted(*flags), (x, layer.up) if preact is None else (preact, layer.down)
     new_weights = zip((projection.gate, projection.weight), wanted.new_weights(projection))
     gradients = (
@@ -266,51 +230,60 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
         routing.weights.new_empty(routing.weights.shape) if wanted.routing else None,
         *(composed.new_gradient(weight) if is_new else None for weight, is_new in new_weights),
         grad.new_empty(layer.experts, projection.columns) if wanted.bias else None,
+        *(map(torch.empty_like, projection.adapter) if wanted.adapter and projection.adapter else (None, None)),
     )
     return _tensor_results(gradients, grad)
 
 
-# Both take all the operands, so that a second derivative by any of them reaches an operator, which refuses it.
+# Both take all the operands, so that a second derivative by any of them reaches an operator, which refuses it. The
+# buffers' versions stay as they are: a compiled graph saves them, and other passes may add to them first.
 _BACKWARD = (
-    f"{_OPERANDS}, Tensor grad, Tensor? preact, bool rows, bool routing, bool gate_weight, bool weight, bool bias"
+    ", Tensor grad, Tensor? preact, Tensor? thin, bool rows, bool routing, bool gate_weight, bool weight, bool bias, "
+    "bool adapter"
 )
-_FIVE = f"({', '.join(['Tensor'] * len(Gradients._fields))})"
-experts_backward = custom_op(
-    add_op_namespace_prefix("experts_backward"), mutates_args=(), schema=f"({_BACKWARD}) -> {_FIVE}"
-)(_run_backward)
-experts_adding_backward = custom_op(
-    add_op_namespace_prefix("experts_adding_backward"),
-    mutates_args=(),  # the buffers' versions stay: a compiled graph saves them, and other passes may add to them first
-    schema=f"({_BACKWARD}, Tensor(a!)? gate_into, Tensor(b!)? into) -> {_FIVE}",
-)(_run_backward)
+_BUFFERS = ", Tensor(a!)? gate_into, Tensor(b!)? into"
+experts_backward = _operator("experts_backward", _BACKWARD, len(Gradients._fields))(_run_backward)
+experts_adding_backward = _operator("experts_adding_backward", _BACKWARD + _BUFFERS, len(Gradients._fields))(
+    _run_backward
+)
 
 
-def _backward_as_operator(arguments: Sequence[Any], grad: Tensor, preact: Tensor | None, wanted: Wanted) -> Gradients:
+def _backward_as_operator(
+    operands: Sequence[Any], grad: Tensor, preact: Any, thin: Any, flags: Sequence[Any]
+) -> Sequence[Any]:
+    wanted, layer = Wanted(*flags), Layer.unpack(operands[LAYER:])
     if wanted.gate_into is None and wanted.into is None:
-        results = experts_backward(*arguments, grad, preact, *wanted[:5])
+        results = experts_backward(*operands, grad, preact, thin, *wanted[:-2])
     else:
-        results = experts_adding_backward(*arguments, grad, preact, *wanted)
-    layer = Layer.unpack(arguments[_LAYER:])
-    made = (*wanted[:2], *wanted.new_weights(layer.up if preact is None else layer.down), wanted.bias)
-    return Gradients(*(result if is_made else None for result, is_made in zip(results, made)))
+        results = experts_adding_backward(*operands, grad, preact, thin, *wanted)
+    new_weights = wanted.new_weights(layer.up if preact is None else layer.down)
+    made = (wanted.rows, wanted.routing, *new_weights, wanted.bias, wanted.adapter, wanted.adapter)
+    return [result if is_made else None for result, is_made in zip(results, made)]
+
+
+def _sizes(projection: Projection) -> tuple[int, int]:
+    """The elements of one expert's weights, and of its adapter."""
+    if projection.weight is None:
+        return 0, 0
+    inputs, rank = projection.weight.shape[2], 0 if projection.adapter is None else projection.adapter.a.shape[1]
+    return projection.columns * inputs, rank * (projection.columns + inputs)
 
 
 def _flops(*arguments: Any) -> int:
     """Spare rows count too, so that the routing need not be read."""
-    x, routing, _, (up, down, _) = _unpack(arguments)
-    sizes = [0 if each.weight is None else each.columns * each.weight.shape[2] for each in (up, down)]
-    return 2 * routing.rows(x) * sum(sizes)
+    x, routing, _, (up, down, *_) = unpack(arguments)
+    return 2 * routing.rows(x) * sum(_sizes(up) + _sizes(down))
 
 
 def _backward_flops(*arguments: Any) -> int:
-    (x, routing, _, layer), (_, preact, *flags) = _unpack(arguments), arguments[_REST:]
-    wanted, projection = Wanted(*flags), layer.up if preact is None else layer.down
-    products = wanted.rows + (wanted.gate or wanted.weight)
-    return 2 * routing.rows(x) * projection.columns * projection.weight.shape[2] * products
+    (x, routing, _, layer), (_, preact, _, *flags) = unpack(arguments), arguments[END:]
+    wanted, (weights, adapter) = Wanted(*flags), _sizes(layer.up if preact is None else layer.down)
+    products = wanted.rows + (wanted.gate or wanted.weight), wanted.rows + wanted.adapter
+    return 2 * routing.rows(x) * (weights * products[0] + adapter * products[1])
 
 
-for _operator in (experts, experts_inference):
-    register_flops(_operator, _flops)
-for _operator in (experts_backward, experts_adding_backward):
-    _operator.register_fake(_fake_backward)
-    register_flops(_operator, _backward_flops)
+for _each in (experts, experts_inference):
+    register_flops(_each, _flops)
+for _each in (experts_backward, experts_adding_backward):
+    _each.register_fake(_fake_backward)
+    register_flops(_each, _backward_flops)

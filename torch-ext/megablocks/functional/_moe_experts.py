@@ -7,20 +7,22 @@ from typing import Any, Union
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._autocast import autocast, is_autocast
 from .._checks import COMPUTE_DTYPES, check_tensor
 from ..backend.activation import Activation
 from ..backend.formats import PackedWeight
-from ..backend.operands import Layer, Projection, Routing, RowMap
+from ..backend.operands import Layer, Projection, Routing, RowMap, pack
 from ..backend.reference._activation import split_gate
 from ..backend.reference._precision import wide_dtype
 from . import _expert_ops
 from ._accumulated import AccumulatedWeight
 from ._activations import ClampedSwiGLU, call_unfused, describe
+from ._adapters import LoRAWeight, join_adapters, split_adapters
 from ._expert_checks import check_layer, check_out, checked_choices, checked_counts
 
-_Weight = Union[Tensor, PackedWeight, AccumulatedWeight]
+_Weight = Union[Tensor, PackedWeight, AccumulatedWeight, LoRAWeight]
 _Activation = Union[str, ClampedSwiGLU, Callable[[Tensor], Tensor]]
 
 
@@ -36,13 +38,14 @@ def moe_experts(
     down_bias: Tensor | None = None,
     activation: _Activation = "silu",
     gate: str | None = "concatenated",
+    precision: str | None = None,
     out: Tensor | None = None,
     max_rows: int | None = None,
 ) -> Tensor:
     """Sends each token through its chosen experts and returns the weighted sum of their outputs.
 
     Any weight may be an `AccumulatedWeight`. Or all may be packed, and frozen, in one format: `FP8Weight`, `INT4Weight`
-    or `MXFP4Weight`.
+    or `MXFP4Weight`. Any of these may be the base of a `LoRAWeight`.
 
     Args:
         x: [..., H].
@@ -56,6 +59,7 @@ def moe_experts(
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", a `ClampedSwiGLU`, or any callable. With
             `gate=None` a callable gets whole rows, and may map them to another width F.
         gate: "concatenated" (gate first), "interleaved" (gate in the even rows) or None.
+        precision: "fp8" allows rows and dense weights to be rounded to E4M3, for products on FP8 tensor cores.
         out: where to write the result, in a call that needs no gradient. It may be `x`.
         max_rows: a bound on the slots that are not skipped, by which buffers are then sized. More than that is an
             error: on a GPU, an assertion on the device.
@@ -63,9 +67,8 @@ def moe_experts(
     Returns:
         [..., H] in `x`'s dtype, or in autocast's.
     """
-    routing = Routing(expert_ids, expert_weights, None, max_rows)
-    up, down = Projection(w_up, w_gate, up_bias), Projection(w_down, None, down_bias)
-    return run_experts(x, routing, up, down, activation, gate, out)[0]
+    up, down = (w_up, w_gate, up_bias, None), (w_down, None, down_bias, None)
+    return run_experts(x, (expert_ids, expert_weights, None, max_rows), up, down, activation, gate, out, precision)[0]
 
 
 def grouped_experts(
@@ -80,6 +83,7 @@ def grouped_experts(
     down_bias: Tensor | None = None,
     activation: _Activation = "silu",
     gate: str | None = "concatenated",
+    precision: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """The experts on rows that are already sorted by expert. The other arguments are as in `moe_experts`.
@@ -94,35 +98,54 @@ def grouped_experts(
     """
     check_tensor("rows", rows, shape=("R", "H"), dtypes=COMPUTE_DTYPES)
     check_tensor("counts", counts)
-    up, down = Projection(w_up, w_gate, up_bias), Projection(w_down, None, down_bias)
-    return run_experts(rows, Routing(None, row_weights, counts), up, down, activation, gate, out)[0]
+    up, down = (w_up, w_gate, up_bias, None), (w_down, None, down_bias, None)
+    return run_experts(rows, (None, row_weights, counts, None), up, down, activation, gate, out, precision)[0]
 
 
 def run_experts(
     x: Tensor,
-    routing: Routing,
-    up: Projection,
-    down: Projection,
+    routing: tuple[Any, ...],
+    up: tuple[Any, ...],
+    down: tuple[Any, ...],
     activation: _Activation,
     gate: str | None,
     out: Tensor | None = None,
+    precision: str | None = None,
     *,
     count: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The result from unchecked arguments. With `count` also each expert's slots, if training gave them on its way."""
-    layer = Layer(up, down, describe(activation, gate, up.gate is not None))
-    if isinstance(x, Tensor) and is_autocast(x):
-        x, layer = autocast(x), _map_tensors(autocast, layer)
-    if out is None and (result := _expert_ops.infer_unchecked(x, routing, layer)) is not None:
-        return result, None
+    """The result from unchecked arguments. With `count` also each expert's slots, if training gave them on its way.
 
-    layer, buffers = _without_buffers(x, layer)
+    The tuples have the fields of a `Routing` and two `Projection`s. Making those would cost a decoding step a tenth.
+    """
+    _, w_gate, up_bias, _ = up
+    between = describe(activation, gate, w_gate is not None)
+    if (fp8 := precision is not None) and not (isinstance(precision, str) and precision == "fp8"):
+        raise ValueError(f"precision: expected None or 'fp8', got {precision!r}")
+    if isinstance(x, Tensor):
+        if is_autocast(x):
+            x, up, down = autocast(x), _autocast_each(up), _autocast_each(down)
+        # The pass would take a bias beside a separate gate for a bias of both.
+        as_kernels_take = between.function and routing[3] is None and (w_gate is None or up_bias is None)
+        quick = out is None and as_kernels_take and not is_compiling()
+        if quick and (results := _expert_ops.run_unchecked(x, routing, pack(up, down, between, fp8), count)):
+            return results
+    layer = Layer(Projection(*up), Projection(*down), between, fp8)
+    return _run_checked(x, Routing(*routing), layer, activation, out, count)
+
+
+def _run_checked(
+    x: Tensor, routing: Routing, layer: Layer, activation: _Activation, out: Tensor | None, count: bool
+) -> tuple[Tensor, Tensor | None]:
+    layer, buffers, adapters = _bare(layer)
     if routing.counts is None:
         routing = checked_choices(x, routing)
     check_layer(x, layer)
     if routing.counts is not None:
         routing = checked_counts(x, routing, layer.experts)
-    differentiable = (x, routing.weights, *layer.up, *layer.down)
+    if any(adapters):
+        layer = _with_adapters(layer, adapters, x.dtype)
+    differentiable = (x, routing.weights, *pack(*layer))
     training = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in differentiable)
     if out is not None:
         check_out(out, x, training)
@@ -145,7 +168,7 @@ def _run_around(
     activation: Any, x: Tensor, routing: Routing, layer: Layer, buffers: tuple[Any, ...], count: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The layer as two halves, with a callable that the kernels do not know between them."""
-    (up, down, between), absent = layer, Projection(None)
+    (up, down, between, _), absent = layer, Projection(None)
     fixed = routing if routing.weights is None else routing._replace(weights=routing.weights.detach())
     preact, row_map = _expert_ops.train_half(x, fixed, RowMap(), Layer(up, absent, between), buffers)
     gate, linear = split_gate(preact, between.gate) if between.gate else (preact, None)
@@ -154,25 +177,32 @@ def _run_around(
     return result, row_map.offsets.diff() if count else None
 
 
-def _map_tensors(function: Callable[[Tensor], Tensor], layer: Layer) -> Layer:
-    up, down = (Projection(*[function(t) if isinstance(t, Tensor) else t for t in each]) for each in layer[:2])
-    return Layer(up, down, layer.activation)
+def _autocast_each(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([autocast(value) if isinstance(value, Tensor) else value for value in values])
 
 
-def _without_buffers(x: Tensor, layer: Layer) -> tuple[Layer, tuple[Any, ...]]:
-    """Takes each `AccumulatedWeight` apart. The buffers are those of (gate, up, down), or None."""
-    up, down, activation = layer
-    weights, buffers = [up.gate, up.weight, down.weight], [None, None, None]
-    for index, each in enumerate(weights):
-        if isinstance(each, AccumulatedWeight):
-            weight, buffers[index] = each.weight, each.into  # type: ignore[call-overload]
+def _bare(layer: Layer) -> tuple[Layer, tuple[Any, ...], list[list[LoRAWeight]]]:
+    """Takes each `LoRAWeight` and `AccumulatedWeight` apart. The buffers and adapters are of (gate, up, down)."""
+    up, down, activation, fp8 = layer
+    weights, buffers, adapters = [], [], []
+    for given in (up.gate, up.weight, down.weight):
+        (weight, around), buffer = split_adapters(given), None
+        if isinstance(weight, AccumulatedWeight):
+            buffer, weight = weight.into, weight.weight
             if torch.is_grad_enabled() and not weight.requires_grad:  # or there might be no backward pass
                 weight = weight.detach().requires_grad_()
-            weights[index] = autocast(weight)
-            layer = Layer(
-                Projection(weights[1], weights[0], up.bias), Projection(weights[2], None, down.bias), activation
-            )
-    return layer, tuple(buffers)
+        weights.append(autocast(weight) if weight is not given and isinstance(weight, Tensor) else weight)
+        buffers.append(buffer)
+        adapters.append(around)
+    up, down = Projection(weights[1], weights[0], up.bias), Projection(weights[2], None, down.bias)
+    return Layer(up, down, activation, fp8), tuple(buffers), adapters
+
+
+def _with_adapters(layer: Layer, adapters: list[list[LoRAWeight]], dtype: torch.dtype) -> Layer:
+    up, down, activation, fp8 = layer
+    first = join_adapters("w_up", adapters[2 - len(up.parts) : 2], dtype)
+    second = join_adapters("w_down", adapters[2:], dtype)
+    return Layer(Projection(*up[:3], first), Projection(*down[:3], second), activation, fp8)
 
 
 def _as_kernels_take(x: Tensor, routing: Routing, layer: Layer) -> tuple[Tensor, Routing, Layer]:
@@ -184,10 +214,10 @@ def _as_kernels_take(x: Tensor, routing: Routing, layer: Layer) -> tuple[Tensor,
     if weights is not None and (ids is None or (x.dtype == torch.float64) != (weights.dtype == torch.float64)):
         weights = weights.to(wide_dtype(x.dtype))
         weights = weights.contiguous() if ids is None else weights
-    up, down, activation = layer
+    up, down, activation, fp8 = layer
     if up.bias is not None:
         bias = up.bias.contiguous() if up.gate is None else torch.cat([torch.zeros_like(up.bias), up.bias], 1)
         up = up._replace(bias=bias)
     if down.bias is not None:
         down = down._replace(bias=down.bias.contiguous())
-    return x.contiguous(), Routing(ids, weights, counts, max_rows), Layer(up, down, activation)
+    return x.contiguous(), Routing(ids, weights, counts, max_rows), Layer(up, down, activation, fp8)

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._checks import COMPUTE_DTYPES, check_int, check_tensor
 from .._custom_op import custom_op
 from .._ops import add_op_namespace_prefix
+from .._transforms import eager_apply, is_eager
 from ..backend import dispatch
 from ..backend.router import RankBy, Scoring, Selection, Weighting
 from ._expert_checks import MAX_EXPERTS
@@ -20,6 +21,7 @@ _SCORINGS = {
     "sigmoid": Scoring.SIGMOID.value,
     "sqrtsoftplus": Scoring.SQRT_SOFTPLUS.value,
 }
+_BY_LOGITS, _BY_SCORES, _BY_ROUNDED_SCORES = (each.value for each in RankBy)  # an enum is slow to read
 
 
 def route(
@@ -65,10 +67,10 @@ def route(
         top_groups = num_groups = 1
     # Every scoring rises with the logit, and logits still differ where scores have saturated.
     plain = selection_bias is None and num_groups == 1
-    rank_by = RankBy.LOGITS.value if plain else RankBy.SCORES.value
+    rank_by = _BY_LOGITS if plain else _BY_SCORES
     selection = (top_k, rank_by, num_groups, top_groups, min(group_top_k, experts // num_groups))
     matrix = logits if logits.dim() == 2 else logits.reshape(-1, experts)
-    weights, ids, _ = gate(matrix, selection_bias, *selection, *weighting, dtype or logits.dtype, False)
+    weights, ids, _ = _run_gate(matrix, selection_bias, *selection, *weighting, dtype or logits.dtype, False)
     if logits.dim() == 2:
         return weights, ids
     return weights.view(*logits.shape[:-1], top_k), ids.view(*logits.shape[:-1], top_k)
@@ -81,10 +83,11 @@ def route_with_scores(
 
     The ids are the top K of the scores as they are returned, after rounding to `dtype`.
     """
-    check_tensor("logits", logits, shape=("T", "E"))
     _check_logits(logits, top_k, dtype)
-    selection = (top_k, RankBy.ROUNDED_SCORES.value, 1, 1, 1)
-    return gate(logits, None, *selection, *_weighting("softmax", normalize, 1.0), dtype or logits.dtype, True)
+    if logits.dim() != 2:
+        check_tensor("logits", logits, shape=("T", "E"))
+    selection = (top_k, _BY_ROUNDED_SCORES, 1, 1, 1)
+    return _run_gate(logits, None, *selection, *_weighting("softmax", normalize, 1.0), dtype or logits.dtype, True)
 
 
 def _check_logits(logits: Tensor, top_k: int, dtype: torch.dtype | None) -> int:
@@ -124,8 +127,7 @@ def _check_groups(experts: int, top_k: int, num_groups: int, top_groups: int, gr
     check_int("top_k (within the kept groups)", top_k, 1, top_groups * (experts // num_groups))
 
 
-@custom_op(add_op_namespace_prefix("gate"), mutates_args=())
-def gate(
+def _gate(
     logits: Tensor,
     bias: Tensor | None,
     top_k: int,
@@ -144,6 +146,9 @@ def gate(
     return dispatch.implementation("gate", logits.device).gate(logits, bias, selection, weighting, dtype, keep_scores)
 
 
+gate = custom_op(add_op_namespace_prefix("gate"), mutates_args=())(_gate)
+
+
 @gate.register_fake
 def _(logits: Tensor, bias: Tensor | None, top_k: int, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     (tokens, experts), (dtype, keep_scores) = logits.shape, rest[-2:]
@@ -154,8 +159,7 @@ def _(logits: Tensor, bias: Tensor | None, top_k: int, *rest: Any) -> tuple[Tens
     )
 
 
-@custom_op(add_op_namespace_prefix("gate_backward"), mutates_args=())
-def gate_backward(
+def _gate_backward(
     grad_weights: Tensor | None,
     grad_scores: Tensor | None,
     logits: Tensor,
@@ -166,6 +170,9 @@ def gate_backward(
 ) -> Tensor:
     backend = dispatch.implementation("gate", logits.device)
     return backend.gate_backward(grad_weights, grad_scores, logits, ids, Weighting(scoring, norm, scale))
+
+
+gate_backward = custom_op(add_op_namespace_prefix("gate_backward"), mutates_args=())(_gate_backward)
 
 
 @gate_backward.register_fake
@@ -180,8 +187,29 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 def _backward(ctx: Any, grad_weights: Tensor | None, _: None, grad_scores: Tensor | None) -> tuple[Tensor | None, ...]:
-    grad = gate_backward(grad_weights, grad_scores if ctx.keep_scores else None, *ctx.saved_tensors, *ctx.weighting)
-    return (grad, *(None,) * 11)
+    tensors: Any = (grad_weights, grad_scores if ctx.keep_scores else None, *ctx.saved_tensors)
+    eager = not torch.is_grad_enabled() and is_eager(tensors) and tensors[2].is_cuda
+    return ((_gate_backward if eager else gate_backward)(*tensors, *ctx.weighting),) + (None,) * 11
 
 
 gate.register_autograd(_backward, setup_context=_save)
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        output = _gate(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_backward)
+
+
+_record_gate = eager_apply(_Gate)
+
+
+def _run_gate(logits: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """An eager call on a GPU goes around the operator, whose way to Python and back would take longer than it does."""
+    if not (is_eager((logits, bias)) and logits.is_cuda):
+        return gate(logits, bias, *rest)
+    return (_record_gate if logits.requires_grad else _gate)(logits, bias, *rest)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._transforms import current_trace, has_fakes, is_eager, refuse_transforms
+from .._transforms import current_trace, eager_apply, has_fakes, is_eager, refuse_transforms
 from ..backend import dispatch
 from ..backend.reference import balance
 from ..backend.reference._precision import widen
@@ -110,14 +110,18 @@ class _Imbalance(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, counts: Sequence[Tensor], factor: float, dtype: torch.dtype, *scores: Tensor) -> Tensor:
         ctx.save_for_backward(*counts)
-        ctx.factor, ctx.shape, ctx.dtypes = factor, scores[0].shape, [layer.dtype for layer in scores]
+        ctx.factor, ctx.shape = factor, scores[0].shape
+        ctx.dtype = functools.reduce(torch.promote_types, [layer.dtype for layer in scores])
         return _balance(*scores, *counts).balancing_loss(counts, scores, factor, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        counts, dtype = ctx.saved_tensors, functools.reduce(torch.promote_types, ctx.dtypes)
-        rows = _balance(grad, *counts).balancing_gradient(counts, ctx.factor, grad, dtype)
-        return None, None, None, *(row.to(dtype).expand(ctx.shape) for row, dtype in zip(rows.unbind(), ctx.dtypes))
+        counts = ctx.saved_tensors
+        rows = _balance(grad, *counts).balancing_gradient(counts, ctx.factor, grad, ctx.dtype)
+        return None, None, None, *rows.unsqueeze(1).expand(-1, *ctx.shape).unbind()  # autograd narrows what it must
+
+
+_record_imbalance = eager_apply(_Imbalance)
 
 
 def _balance(*tensors: Tensor) -> ModuleType:
@@ -131,8 +135,11 @@ def imbalance(
 ) -> Tensor:
     """`weight * E / (T * K)` times the sum over layers and experts of count * mean score, rounded to `dtype`."""
     tokens, experts = scores[0].shape
+    factor = weight * experts / (max(tokens, 1) ** 2 * top_k)
+    if is_eager(scores):
+        return _record_imbalance(counts, factor, dtype, *scores)
     refuse_transforms("the load-balancing loss", scores)
-    return _Imbalance.apply(counts, weight * experts / (max(tokens, 1) ** 2 * top_k), dtype, *scores)
+    return _Imbalance.apply(counts, factor, dtype, *scores)
 
 
 def mean_squared_logsumexp(logits: Tensor) -> Tensor:

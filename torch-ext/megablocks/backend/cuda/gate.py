@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..._custom_op import without_autograd
 from ..._ops import ops
 from ..reference import gate as reference
 from ..router import Selection, Weighting
 
 _WARP_SIZE = 32
 _MAX_EXPERTS = 1024
+_gate, _gate_backward = map(without_autograd, (ops.cuda_gate.default, ops.cuda_gate_backward.default))
 
 
 def gate(
@@ -22,7 +24,7 @@ def gate(
     keep_scores: bool,
     fixed: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if not _fits(logits, selection):
+    if not _fits(logits, selection.top_k, selection.groups):
         return reference.gate(logits, bias, selection, weighting, dtype, keep_scores, fixed)
     tokens, experts = logits.shape
     ids = logits.new_empty(tokens, selection.top_k, dtype=torch.int64)
@@ -30,36 +32,36 @@ def gate(
     scores = logits.new_empty(tokens if keep_scores else 0, experts, dtype=dtype)
     mask_and_ids = (None, None) if fixed is None else (fixed[0].view(torch.uint8), fixed[1])
     outputs = (ids, None, weights, scores if keep_scores else None)
-    ops.cuda_gate.default(logits, bias, *mask_and_ids, *selection, *weighting, *outputs)
+    _gate(logits, bias, *mask_and_ids, *selection, *weighting, *outputs)
     return weights, ids, scores
 
 
 def gate_backward(
     grad_weights: Tensor | None, grad_scores: Tensor | None, logits: Tensor, ids: Tensor, weighting: Weighting
 ) -> Tensor:
-    if not _fits(logits, Selection(ids.shape[1])):
+    if not _fits(logits, ids.shape[1], 1):
         return reference.gate_backward(grad_weights, grad_scores, logits, ids, weighting)
     grad = logits.new_empty(logits.shape)
-    ops.cuda_gate_backward.default(grad_weights, grad_scores, logits, ids.contiguous(), *weighting, grad)
+    _gate_backward(grad_weights, grad_scores, logits, ids.contiguous(), *weighting, grad)
     return grad
 
 
 def select(keys: Tensor, selection: Selection) -> Tensor:
-    if not _fits(keys, selection):
+    if not _fits(keys, selection.top_k, selection.groups):
         return reference.select(keys, selection)
     ids = keys.new_empty(keys.shape[0], selection.top_k, dtype=torch.int64)
-    ops.cuda_gate.default(keys, None, None, None, *selection, *Weighting(), ids, None, None, None)
+    _gate(keys, None, None, None, *selection, *Weighting(), ids, None, None, None)
     return ids
 
 
 def select_groups(keys: Tensor, selection: Selection) -> Tensor:
-    if not _fits(keys, selection):
+    if not _fits(keys, selection.top_k, selection.groups):
         return reference.select_groups(keys, selection)
     groups = keys.new_empty(keys.shape[0], selection.top_groups, dtype=torch.int64)
-    ops.cuda_gate.default(keys, None, None, None, 0, *selection[1:], *Weighting(), None, groups, None, None)
+    _gate(keys, None, None, None, 0, *selection[1:], *Weighting(), None, groups, None, None)
     return groups
 
 
-def _fits(logits: Tensor, selection: Selection) -> bool:
-    in_lanes = selection.top_k <= _WARP_SIZE and selection.groups <= _WARP_SIZE
+def _fits(logits: Tensor, top_k: int, groups: int) -> bool:
+    in_lanes = top_k <= _WARP_SIZE and groups <= _WARP_SIZE
     return in_lanes and logits.shape[1] <= _MAX_EXPERTS and logits.dtype != torch.float64

@@ -13,6 +13,8 @@ from torch import Tensor
 from ..._ops import ops
 from ..activation import Activation
 
+_NO_EXTRA = (None, None)
+
 
 def matmul(
     x: Tensor,
@@ -23,9 +25,11 @@ def matmul(
     gather: Tensor | None = None,
     bias: Tensor | None = None,
     row_weights: Tensor | None = None,
+    extra: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    if not ops.cuda_grouped_matmul.default(x, gather, *_parts(weights), _dense(bias), row_weights, offsets, out):
-        _triton().matmul(x, weights, offsets, out, gather=gather, bias=bias, row_weights=row_weights)
+    operands = (x, gather, *_parts(weights), *(extra or _NO_EXTRA), _dense(bias), row_weights, offsets, out)
+    if not ops.cuda_grouped_matmul.default(*operands):
+        _triton().matmul(x, weights, offsets, out, gather=gather, bias=bias, row_weights=row_weights, extra=extra)
 
 
 def activated_matmul(
@@ -38,11 +42,12 @@ def activated_matmul(
     gather: Tensor | None,
     bias: Tensor | None,
     activation: Activation,
+    extra: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    operands = (x, gather, *_parts(weights), _dense(bias), offsets)
+    operands = (x, gather, *_parts(weights), *(extra or _NO_EXTRA), _dense(bias), offsets)
     if not ops.cuda_activated_matmul.default(*operands, *activation, preact, activated):
         _triton().activated_matmul(
-            x, weights, offsets, preact, activated, gather=gather, bias=bias, activation=activation
+            x, weights, offsets, preact, activated, gather=gather, bias=bias, activation=activation, extra=extra
         )
 
 
@@ -55,12 +60,15 @@ def activation_grad_matmul(
     *,
     gather: Tensor | None,
     activation: Activation,
+    extra: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    operands = (weight, offsets, preact, row_weights)
-    results = ops.cuda_activation_grad_matmul.default(grad, gather, *operands, *activation)
-    if results[0] is None:
-        return _triton().activation_grad_matmul(grad, *operands, gather=gather, activation=activation)
-    return results
+    operands = (offsets, preact, row_weights)
+    results = ops.cuda_activation_grad_matmul.default(
+        grad, gather, weight, *(extra or _NO_EXTRA), *operands, *activation
+    )
+    if results[0] is not None:
+        return results
+    return _triton().activation_grad_matmul(grad, weight, *operands, gather=gather, activation=activation, extra=extra)
 
 
 def weight_grad_matmul(

@@ -4,7 +4,8 @@
 `offsets[E]` on are spare. They never affect a result, and what an output holds there is undefined.
 With `gather` (int32 [R]), row `r` of the first operand is `x[gather[r]]`. Weights are [E, out, in] with any
 strides, and come as one tensor or as two of one shape that stand for their concatenation. `row_weights` are dense
-float32 [R], or float64 beside float64 rows; None stands for ones.
+float32 [R], or float64 beside float64 rows; None stands for ones. `extra` is an adapter's thin rows [R, r] and
+its weights [E, all of the product's columns, r]. Their product is added to the first one, before anything is rounded.
 """
 
 from __future__ import annotations
@@ -30,9 +31,10 @@ def matmul(
     gather: Tensor | None = None,
     bias: Tensor | None = None,
     row_weights: Tensor | None = None,
+    extra: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     """out[r] = row_weights[r] * (x[r] @ weights[e].T + bias[e]). Two weights are joined along `in`."""
-    _project(x, weights, 1, offsets, out, gather, bias, row_weights)
+    _project(x, weights, 1, offsets, out, gather, bias, extra, row_weights)
 
 
 def activated_matmul(
@@ -45,6 +47,7 @@ def activated_matmul(
     gather: Tensor | None,
     bias: Tensor | None,
     activation: Activation,
+    extra: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     """Fills `preact` as `matmul` would, and `activated` [R, F] from those rounded values; either may be None.
 
@@ -52,7 +55,7 @@ def activated_matmul(
     """
     if preact is None:
         preact = x.new_empty(len(x if gather is None else gather), sum(weight.shape[1] for weight in weights))
-    _project(x, weights, 0, offsets, preact, gather, bias)
+    _project(x, weights, 0, offsets, preact, gather, bias, extra)
     if activated is not None:
         activated.copy_(activate(widen(preact), activation))
 
@@ -66,6 +69,7 @@ def activation_grad_matmul(
     *,
     gather: Tensor | None,
     activation: Activation,
+    extra: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The backward of `row_weights * (activation(preact) @ weight)`, for `weight` [E, F, H].
 
@@ -75,7 +79,7 @@ def activation_grad_matmul(
     wide_preact = widen(preact)
     activated = activate(wide_preact, activation)
     grad_activated = torch.zeros_like(activated)
-    _project(grad, [weight], 0, offsets, grad_activated, gather, None)
+    _project(grad, [weight], 0, offsets, grad_activated, gather, None, extra)
     scale = 1 if row_weights is None else row_weights[:, None]
     grad_preact = activate_backward(grad_activated * scale, wide_preact, activation)
     partials = (grad_activated * activated).sum(1, keepdim=True)
@@ -116,6 +120,7 @@ def _project(
     out: Tensor,
     gather: Tensor | None,
     bias: Tensor | None,
+    extra: tuple[Tensor, Tensor] | None,
     row_weights: Tensor | None = None,
 ) -> None:
     with torch.autocast(x.device.type, enabled=False):
@@ -125,6 +130,7 @@ def _project(
             parts = [widen(weight[expert]) for weight in weights]
             weight = parts[0] if len(parts) == 1 else torch.cat(parts, joined_dim)
             product = widen(x[rows] if gather is None else x[gather[rows]]) @ weight.T
+            product = product if extra is None else product + widen(extra[0][rows]) @ widen(extra[1][expert]).T
             product = product if bias is None else product + bias[expert]
             out[rows] = product if row_weights is None else product * row_weights[rows, None]
 

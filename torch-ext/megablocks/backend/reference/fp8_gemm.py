@@ -1,0 +1,69 @@
+"""The products of `grouped_gemm` that read a weight, under `precision="fp8"`: both operands are rounded to E4M3.
+
+Rows have a scale for each 128 columns. Dense weights get one for each block of 128 x 128, which is the same block in
+the forward product and in the backward one. A scale is its block's largest magnitude over 448.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..fp8 import FP8Weight
+from ..operands import Layer
+from . import packed_gemm
+from ._scaled import FP8_BLOCK
+
+_LARGEST = 448.0
+
+
+def serves(layer: Layer) -> bool:
+    """Any other layer is multiplied exactly. experts/choose.h has the same rule, and adds those of the kernels."""
+    up, down, _, fp8 = layer
+    if not fp8 or up.adapter or down.adapter or up.weight is None or down.weight is None:
+        return False
+    return isinstance(up.weight, FP8Weight) or (isinstance(up.weight, Tensor) and up.weight.dtype != torch.float64)
+
+
+def matmul(x: Tensor, weights: Sequence[Any], *operands: Any, **options: Any) -> None:
+    packed_gemm.matmul(rounded(x, 1), _in_fp8(weights), *operands, **options)
+
+
+def activated_matmul(
+    x: Tensor, weights: Sequence[Any], offsets: Tensor, preact: Tensor | None, activated: Tensor, **options: Any
+) -> None:
+    if preact is None:
+        preact = x.new_empty(len(activated), sum(weight.shape[1] for weight in weights))
+    packed_gemm.activated_matmul(rounded(x, 1), _in_fp8(weights), offsets, preact, activated, **options)
+
+
+def activation_grad_matmul(grad: Tensor, weight: Any, *operands: Any, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return packed_gemm.activation_grad_matmul(rounded(grad, 1), *_in_fp8([weight]), *operands, **options)
+
+
+def rounded(matrix: Tensor, height: int) -> Tensor:
+    """In float32, after a round trip through E4M3 in blocks of `height` x 128. One that is not finite becomes NaN."""
+    rows, columns = matrix.shape
+    padded = F.pad(matrix.float(), (0, -columns % FP8_BLOCK, 0, -rows % height))
+    blocks = padded.reshape(padded.shape[0] // height, height, padded.shape[1] // FP8_BLOCK, FP8_BLOCK)
+    scales = (blocks.abs().amax((1, 3), keepdim=True) / _LARGEST).clamp(min=torch.finfo(torch.float32).tiny)
+    codes = (blocks / scales).clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
+    return (codes.float() * scales).view(padded.shape)[:rows, :columns]
+
+
+class _Cast:
+    """A dense weight, as much of a `PackedWeight` as `packed_gemm` uses."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.shape = weight, weight.shape
+
+    def dequantize(self, expert: int) -> Tensor:
+        return rounded(self.weight[expert], FP8_BLOCK)
+
+
+def _in_fp8(weights: Sequence[Any]) -> list[Any]:
+    return [_Cast(weight) if isinstance(weight, Tensor) else weight for weight in weights]
