@@ -8,7 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 from megablocks import MoE, dMoE
 from megablocks.functional import ClampedSwiGLU, moe_experts
-from megablocks.functional._expert_parallel import Sharding, expert_parallel
+from megablocks.functional._exchanges import Sharding
+from megablocks.functional._expert_parallel import Spread, run_sharded
 from megablocks.layers import moe, mpu
 from megablocks.layers.all_to_all import all_to_all
 from tests.checks import assert_rows_close
@@ -134,13 +135,13 @@ def biases_and_skipped_ids(experts):
     grads = torch.autograd.grad(whole.square().sum(), leaves)
     local = shards(leaves[2:])
     for ids_here in (torch.full_like(ids, -1), ids):  # all ranks have the same tokens
-        out, _ = expert_parallel(
+        out, _ = run_sharded(
             leaves[0],
             ids_here,
             leaves[1],
-            lambda *arrived: run(*arrived, *local[:3], sharding.add_once(local[3])),
-            experts=experts,
-            group=None,
+            lambda *arrived: run(*arrived[:3], *local[:3], sharding.add_once(local[3])),
+            Spread(experts, None),
+            trains=True,
         )
         actual = [out, *torch.autograd.grad(out.square().sum(), leaves[:2] + local)]
         assert ids_here is ids or not any(value.any() for value in actual)

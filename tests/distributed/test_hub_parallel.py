@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from megablocks import layers
-from megablocks.functional._expert_parallel import Sharding
+from megablocks.functional._exchanges import Sharding
 from tests.checks import assert_rows_close
 from tests.layers.hub_reference import EXPERT_TENSORS, E, H, K, assert_steps_close, hub_layer, leaves, reference, step
 

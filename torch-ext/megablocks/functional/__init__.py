@@ -7,6 +7,7 @@ from ..backend.settings import set_batch_invariant, set_sm_limit
 from ._accumulated import AccumulatedWeight
 from ._activations import ClampedSwiGLU
 from ._adapters import LoRAWeight
+from ._expert_parallel import sharded_experts
 from ._moe_experts import grouped_experts, moe_experts
 from ._quantize import dequantize_fp8, dequantize_int4, dequantize_mxfp4, quantize_fp8, quantize_int4, quantize_mxfp4
 from ._route import route
@@ -29,4 +30,5 @@ __all__ = [
     "route",
     "set_batch_invariant",
     "set_sm_limit",
+    "sharded_experts",
 ]

@@ -1,9 +1,9 @@
-"""Expert parallelism: each slot travels to the ranks that hold its expert, and its result travels back.
+"""Expert parallelism: the ordinary pass, between two halves of an exchange.
 
-    tokens --gather, all-to-all--> rows on the experts' ranks --experts--> --all-to-all, combine--> tokens
+    tokens, ids, weights --to the ranks--> rows --the local experts--> a partial sum for each row --back, sum--> tokens
 
-A slot's routing weight travels with it and is applied by the experts, so the way back is a plain sum and
-backward keeps none of the returned rows. Each direction's gradient is the other direction.
+A row carries all K of its token's ids and weights, and the receiver skips those of other ranks' experts. So the way
+back is a plain sum, and backward keeps none of the returned rows. Each half's gradient is the other half.
 """
 
 from __future__ import annotations
@@ -13,148 +13,236 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 from .._autocast import autocast
-from .._checks import COMPUTE_DTYPES, check_tensor
+from .._checks import check_int, check_tensor
 from .._transforms import refuse_transforms
-from ..backend import dispatch
 from ..backend.operands import Routing
-from ._capacity import row_map
-from ._expert_checks import checked_choices
+from ..backend.reference._precision import wide_dtype
+from ._accumulated import AccumulatedWeight
+from ._capacity import count_slots
+from ._exchanges import EXCHANGES, Exchange, Needs, Sharding, check_exchange
+from ._expert_checks import check_out, checked_choices
+from ._moe_experts import _Weight, moe_experts
+
+_POWERS_OF_TWO = tuple(2.0**-bits for bits in range(1, 17))
 
 
-class Sharding(NamedTuple):
-    """Ranks split the experts first. Ranks beyond one for each expert split the features too."""
-
-    expert_degree: int
-    hidden_degree: int
-    rank: int
-
-    @classmethod
-    def of(cls, experts: int, world_size: int, rank: int) -> Sharding:
-        if max(experts, world_size) % min(experts, world_size):
-            raise ValueError(
-                f"cannot shard {experts} experts over {world_size} ranks: expected one number to divide the other"
-            )
-        return cls(min(experts, world_size), max(world_size // experts, 1), rank)
-
-    @classmethod
-    def of_group(cls, experts: int, group: dist.ProcessGroup | None) -> Sharding:
-        return cls.of(experts, dist.get_world_size(group), dist.get_rank(group))
-
-    @property
-    def expert_shard(self) -> int:
-        return self.rank % self.expert_degree
-
-    @property
-    def hidden_shard(self) -> int:
-        return self.rank // self.expert_degree
-
-    def add_once(self, down_bias: Tensor) -> Tensor:
-        """A bias that all hidden shards hold: one of them adds it, and each copy gets the whole gradient."""
-        return down_bias if self.hidden_shard == 0 else down_bias - down_bias.detach()
-
-
-@torch._disable_dynamo
-def expert_parallel(
+def sharded_experts(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    local_experts: Callable[[Tensor, Tensor, Tensor], Tensor],
+    w_up: _Weight,
+    w_down: _Weight,
     *,
-    experts: int,
-    group: dist.ProcessGroup | None,
-) -> tuple[Tensor, Tensor]:
-    """Runs `experts` experts that are spread over `group`. Every rank calls it, with its own tokens or none.
+    group: dist.ProcessGroup | None = None,
+    exchange: str = "all_to_all",
+    max_tokens: int | None = None,
+    max_rows: int | None = None,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """`moe_experts` for experts that are spread over `group`. Every rank calls it, with its own tokens or none.
+
+    Each rank passes the weights of L experts, and rank r's have the ids from `r * L` on. Their gradients are sums over
+    the tokens of all ranks.
 
     Args:
-        x: [T, H].
-        expert_ids: [T, K], numbering the experts of all ranks. An id outside [0, experts) is skipped.
-        expert_weights: [T, K].
-        local_experts: `moe_experts` over this rank's weights. It gets the rows that arrived [R, H], in order of
-            source rank, with their local ids [R, 1] and weights [R, 1], and returns the weighted rows [R, H].
-
-    Returns:
-        The output [T, H], and how many of this rank's slots chose each expert (int32 [E]).
+        group: by default, all ranks.
+        exchange: "all_to_all" sends a token once to each rank that it needs, and waits once on the host. "all_gather"
+            sends it to all and never waits. It needs the same number of tokens on every rank, or `max_tokens`.
+        max_tokens: a bound on any rank's tokens, to which "all_gather" pads them.
+        max_rows: a bound on the slots that this rank's experts get from all ranks. "all_to_all" counts them itself.
+        options: the other keywords of `moe_experts`, for this rank's experts.
     """
-    check_tensor("x", x, shape=("T", "H"), dtypes=COMPUTE_DTYPES)
-    expert_ids = checked_choices(x, Routing(expert_ids, expert_weights)).ids
-    refuse_transforms("expert parallelism", x, expert_weights)
-    exchange = _Exchange(expert_ids, expert_weights.detach(), experts, group)
-    rows, row_weights = _ToExperts.apply(autocast(x), expert_weights, exchange)
-    rows = local_experts(rows, exchange.local_ids[:, None], row_weights[:, None])
-    return _ToTokens.apply(rows, exchange), exchange.counts
+    parts = [part for part in _parts(w_up) if isinstance(part, Tensor)]
+    if not parts or parts[0].dim() < 3:
+        check_tensor("w_up", w_up, shape=("E", "out", "in"))
+    if max_rows is not None:
+        check_int("max_rows", max_rows, 0)
+    trains = wants_gradient(w_up, w_down, *options.values())
+    ids = checked_choices(x, Routing(expert_ids, expert_weights)).ids
+    if out is not None:
+        wanted = trains or x.requires_grad or expert_weights.requires_grad
+        check_out(out, autocast(x), wanted and torch.is_grad_enabled())
+
+    def local_experts(rows: Tensor, ids: Tensor, weights: Tensor, slots: int | None) -> Tensor:
+        bound = max_rows if slots is None else slots if max_rows is None else min(slots, max_rows)
+        return moe_experts(rows, ids, weights, w_up, w_down, max_rows=bound, **options)
+
+    spread = Spread(parts[0].shape[0] * dist.get_world_size(group), group, exchange, max_tokens)
+    matrices = [each if x.dim() == 2 else each.unsqueeze(0).flatten(0, -2) for each in (x, ids, expert_weights)]
+    result, _ = run_sharded(matrices[0], matrices[1], matrices[2], local_experts, spread, trains=trains)
+    result = result if x.dim() == 2 else result.view(x.shape)
+    return result if out is None else out.copy_(result.detach())
 
 
-class _Exchange:
-    """Which rows go where. Making it takes the layer's one wait on the host, for the split sizes."""
-
-    def __init__(
-        self, expert_ids: Tensor, expert_weights: Tensor, experts: int, group: dist.ProcessGroup | None
-    ) -> None:
-        expert_degree, copies, _ = Sharding.of_group(experts, group)
-        offsets, row_tokens, row_weights, slot_rows = row_map(expert_ids, expert_weights, experts)
-        self.group, self.counts = group, offsets.diff()
-
-        # [2, ranks, local experts]: the rows that we send to each rank, and those that it sends to us.
-        counts = self.counts.view(expert_degree, -1).repeat(2, copies, 1)
-        dist.all_to_all_single(counts[1], counts[0], group=group)
-        self.send_sizes, self.receive_sizes = counts.sum(2).tolist()
-        groups = torch.repeat_interleave(counts[1].flatten().long(), output_size=sum(self.receive_sizes))
-        self.local_ids = groups % counts.shape[2]
-
-        # Sorted by expert is sorted by rank. Each further hidden shard gets one more copy of all the rows.
-        rows = sum(self.send_sizes) // copies
-        self.row_tokens, self.row_weights, self.slot_rows = row_tokens[:rows], row_weights[:rows], slot_rows
-        if copies > 1:
-            self.row_tokens, self.row_weights = self.row_tokens.repeat(copies), self.row_weights.repeat(copies)
-            shifted = [torch.where(slot_rows < 0, -1, slot_rows + copy * rows) for copy in range(copies)]
-            self.slot_rows = torch.cat(shifted, 1)
-
-    def send(self, rows: Tensor) -> Tensor:
-        received = rows.new_empty(sum(self.receive_sizes), *rows.shape[1:])
-        dist.all_to_all_single(received, rows, self.receive_sizes, self.send_sizes, group=self.group)
-        return received
-
-    def send_back(self, rows: Tensor) -> Tensor:
-        """Ends with one spare row, so that a skipped slot's -1 is a valid index even when no row returns."""
-        returned = rows.new_empty(sum(self.send_sizes) + 1, *rows.shape[1:])
-        dist.all_to_all_single(returned[:-1], rows.contiguous(), self.send_sizes, self.receive_sizes, group=self.group)
-        return returned
-
-    def to_experts(self, tokens: Tensor) -> Tensor:
-        return self.send(tokens.index_select(0, self.row_tokens))
-
-    def to_tokens(self, rows: Tensor) -> Tensor:
-        return dispatch.implementation("combine", rows.device).combine(self.send_back(rows), self.slot_rows, None)
+def _parts(weight: Any) -> list[Any]:
+    """`weight` and, if it is a dataclass, all that lies within. Each tensor has the experts as its first dimension."""
+    fields = () if isinstance(weight, Tensor) else getattr(type(weight), "__dataclass_fields__", ())
+    return [weight, *(part for name in fields for part in _parts(getattr(weight, name)))]
 
 
-class _ToExperts(torch.autograd.Function):
-    """One node for rows and weights, so that all ranks run its two backward collectives in the same order."""
+def wants_gradient(*weights: Any) -> bool:
+    parts = [part for weight in weights for part in _parts(weight)]
+    return any(part.requires_grad if isinstance(part, Tensor) else type(part) is AccumulatedWeight for part in parts)
+
+
+class Spread(NamedTuple):
+    """Where the experts of all ranks are, and how tokens reach them."""
+
+    experts: int
+    group: dist.ProcessGroup | None
+    exchange: str = "all_to_all"
+    max_tokens: int | None = None
+
+
+def foldable(gradient_scale: float | None, x: Tensor) -> float:
+    """`gradient_scale` if `run_sharded` can apply it without changing a bit, else 1. float16 could underflow."""
+    exact = gradient_scale in _POWERS_OF_TWO and autocast(x[:0]).dtype != torch.float16
+    return gradient_scale if gradient_scale and exact and torch.is_grad_enabled() else 1.0
+
+
+def run_sharded(
+    x: Tensor, ids: Tensor, weights: Tensor, local_experts: Callable[..., Tensor], spread: Spread, **options: Any
+) -> tuple[Tensor, Any]:
+    """`_run`. A compiler is kept out of the exchange whose shapes are data."""
+    check_exchange("exchange", spread.exchange)
+    return (_run if spread.exchange == "all_gather" else _run_eagerly)(
+        x, ids, weights, local_experts, spread, **options
+    )
+
+
+def _run(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    local_experts: Callable[..., Tensor],
+    spread: Spread,
+    *,
+    trains: bool,
+    gradient_scale: float = 1.0,
+    meanwhile: Callable[[], None] | None = None,
+    count: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The output [T, H], and with `count` how many of this rank's slots chose each expert (int32 [E]).
+
+    Args:
+        local_experts: `moe_experts` over this rank's weights. It gets the rows that arrived [R, H], in order of source
+            rank and token, their local ids and weights [R, K], and the number of slots that are not skipped, or None.
+        trains: whether anything within `local_experts` needs a gradient.
+        gradient_scale: from `foldable`, for all that lies within `local_experts`. The routing weights travel
+            multiplied by it, and the sums of the results and of x's gradient divide it out. That takes no pass.
+        meanwhile: called while the tokens travel.
+    """
+    ids = checked_choices(x, Routing(ids, weights)).ids
+    refuse_transforms("expert parallelism", x, weights)
+    experts, group, kind, max_tokens = spread
+    sharding, tokens, x = Sharding.of_group(experts, group), x.shape[0], autocast(x)
+    wide = wide_dtype(x.dtype)
+    ids = ids.long().clamp(-1, experts).to(torch.int64 if wide == torch.float64 else torch.int32).contiguous()
+    weights = weights.to(wide)
+    if max_tokens is not None:
+        check_int("max_tokens", max_tokens, 0)
+        if tokens > max_tokens:
+            raise ValueError(f"x: expected at most max_tokens={max_tokens} tokens, got {tokens}")
+        if kind == "all_gather" and tokens < max_tokens:
+            padding = (0, 0, 0, max_tokens - tokens)
+            x, ids, weights = F.pad(x, padding), F.pad(ids, padding, value=-1), F.pad(weights, padding)
+
+    # A token's ids and the bits of its weights are one message.
+    scaled = weights.detach() if gradient_scale == 1 else weights.detach() * gradient_scale
+    routing = torch.cat([ids, scaled.view(ids.dtype)], 1)
+    needs = Needs(*[torch.is_grad_enabled() and each for each in (x.requires_grad, weights.requires_grad, trains)])
+    first, overlap, detached = sharding.first_expert(experts), meanwhile is not None, x.detach()
+    exchange = EXCHANGES[kind](x, ids, routing, experts, group, needs)
+
+    # After a wait on the host the GPU has little to do until `local_experts` has launched. Keep this stretch short.
+    arriving = exchange.to_experts(detached, overlap), exchange.send_routing(overlap)
+    if meanwhile is not None:
+        meanwhile()
+    rows, (local_ids, row_weights) = arriving[0].wait(), arriving[1].wait().tensor_split(2, 1)
+    local_ids, row_weights = local_ids - first, row_weights.view(wide)
+
+    if torch.is_grad_enabled() and any(exchange.needs):
+        # A rank that needs less than another must still take part in its backward pass.
+        anchor = None if exchange.needs == needs else x.new_empty(0, requires_grad=True)
+        arrived = _Arrival.apply(x, weights, anchor, rows, row_weights, exchange, 1 / gradient_scale)
+        rows = arrived[0] if exchange.needs.x else rows
+        row_weights = arrived[1] if exchange.needs.weights or anchor is not None else row_weights
+    results = local_experts(rows, local_ids, row_weights, exchange.slots)
+    if not torch.compiler.is_compiling():
+        _send_gradient_early(results, rows, exchange)
+    out = _Return.apply(results, exchange, 1 / gradient_scale)
+
+    counts = exchange.counts
+    if count and counts is None:
+        counts = count_slots(ids, weights, experts)
+    return out if out.shape[0] == tokens else out[:tokens], counts
+
+
+_run_eagerly = torch._disable_dynamo(_run)
+
+
+def _send_gradient_early(results: Tensor, rows: Tensor, exchange: Exchange) -> None:
+    """If one node of ours made `results` from `rows`, it sends their gradient before it makes the up projection's.
+
+    That is their whole gradient, since the node is then all that reads them.
+    """
+    node: Any = results.grad_fn
+    is_ours = isinstance(results.grad_fn, FunctionCtx)
+    if is_ours and rows.requires_grad and node.next_functions[0] == (rows.grad_fn, 0):
+        node.while_sending = exchange.while_sending
+
+
+class _Arrival(torch.autograd.Function):
+    """Ties what arrived to what was sent. It is one node, so that all ranks run its collectives in the same order."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, expert_weights: Tensor, exchange: _Exchange) -> tuple[Tensor, Tensor]:
-        ctx.exchange, ctx.top_k = exchange, expert_weights.shape[1]
-        return exchange.to_experts(x), exchange.send(exchange.row_weights)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        anchor: Tensor | None,
+        rows: Tensor,
+        row_weights: Tensor,
+        exchange: Exchange,
+        factor: float,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.exchange, ctx.factor = exchange, factor
+        return rows.view_as(rows), row_weights.view_as(row_weights)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_rows: Tensor, grad_row_weights: Tensor) -> tuple[Tensor, Tensor, None]:
-        exchange = ctx.exchange
-        grad_x = exchange.to_tokens(grad_rows)
-        slot_sums = dispatch.implementation("combine", grad_x.device).slot_sums
-        by_copy = slot_sums(exchange.send_back(grad_row_weights[:, None]), exchange.slot_rows, grad_row_weights.dtype)
-        return grad_x, by_copy.unflatten(1, (-1, ctx.top_k)).sum(1), None
+    @once_differentiable
+    def backward(ctx: Any, grad_rows: Tensor, grad_row_weights: Tensor) -> tuple[Tensor | None, ...]:
+        exchange, grad_x, grad_weights = ctx.exchange, None, None
+        if exchange.needs.x:
+            returned = exchange.returned
+            if returned is None:
+                returned = exchange.send_back(grad_rows).wait()
+            else:
+                exchange.returned = None
+            grad_x = exchange.sum_by_token(returned, ctx.factor)
+        if exchange.needs.weights:  # a skipped slot's is zero, so this too is a sum
+            grad_weights = exchange.sum_by_token(exchange.send_back(grad_row_weights).wait(), 1)
+        return grad_x, grad_weights, None, None, None, None, None
 
 
-class _ToTokens(torch.autograd.Function):
+class _Return(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, exchange: _Exchange) -> Tensor:
+    def forward(ctx: Any, results: Tensor, exchange: Exchange, factor: float) -> Tensor:
         ctx.exchange = exchange
-        return exchange.to_tokens(rows)
+        return exchange.sum_by_token(exchange.send_back(results).wait(), factor)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.exchange.to_experts(grad), None
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.exchange.absent:
+            raise RuntimeError(
+                "expert parallelism: expected every rank in the backward pass, "
+                f"but ranks {ctx.exchange.absent} ran forward with gradients disabled"
+            )
+        return ctx.exchange.to_experts(grad).wait(), None, None

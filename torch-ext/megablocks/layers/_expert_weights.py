@@ -14,12 +14,28 @@ from ..backend.operands import Projection
 from ..functional import grouped_experts
 from ..functional._scale_gradient import scale_gradient
 from . import arguments, common, mpu
+from ._local_shard import LocalShard
 from .arguments import Arguments, InitFn
 
 
 def resolve_dtensor(weight: Tensor) -> Tensor:
     """The local shard of a DTensor. Any other tensor passes."""
     return weight.to_local() if hasattr(weight, "to_local") else weight
+
+
+def in_precision_of(dtype: torch.dtype, weight: Any) -> Any:
+    """A sharded float32 weight for 16-bit tokens. FSDP's mixed precision casts only the parameters that it manages."""
+    narrows = isinstance(weight, Tensor) and weight.dtype == torch.float32 and dtype.itemsize == 2
+    return weight.to(dtype) if narrows else weight
+
+
+def fill(weight: Any, whole: Tensor) -> None:
+    """Copies `whole` into `weight`. A DTensor takes its part of the first rank's, so that replicas are equal."""
+    if hasattr(weight, "to_local"):
+        from torch.distributed.tensor import distribute_tensor  # slow to import
+
+        whole = distribute_tensor(whole.contiguous(), weight.device_mesh, weight.placements)
+    weight.copy_(whole)
 
 
 def create_moe_expert_weights(
@@ -49,6 +65,7 @@ class ExpertWeights(nn.Module):
     """
 
     _names: ClassVar[tuple[str, ...]] = ("w1", "w2")
+    _ranks = 1
 
     def __init__(self, args: Arguments) -> None:
         super().__init__()
@@ -56,6 +73,7 @@ class ExpertWeights(nn.Module):
         self.args = args
         self._is_parallel = bool(args.moe_expert_model_parallelism)
         self.gradient_scale = 1 / mpu.get_expert_parallel_world_size(args) if self._is_parallel else None
+        self._ranks = mpu.get_expert_parallel_world_size(args)
         self._experts, self._features = mpu.experts_per_rank(args), mpu.features_per_rank(args)
         for name in self._names:
             self.register_parameter(name, nn.Parameter(self._draw(name, args).contiguous()))
@@ -72,10 +90,10 @@ class ExpertWeights(nn.Module):
         """Draws the weights again where they now lie, as is needed after `to_empty`."""
         for name in self._names:
             weight = getattr(self, name)
-            if hasattr(weight, "to_local"):  # torch gives each shard of a DTensor its own random numbers
-                self._init_method(name)(weight)
-            else:
-                weight.copy_(self._draw(name, dataclasses.replace(self.args, device=weight.device)))
+            args = dataclasses.replace(self.args, device=weight.device)
+            if weight.shape != self._shapes[name]:  # a DTensor of all ranks' experts
+                args.moe_expert_model_parallelism = False
+            fill(weight, self._draw(name, args))
 
     def _pack(self, name: str, matrices: Tensor) -> Tensor:
         """A view of `matrices` [E, F, H] in the shape of the parameter."""
@@ -89,13 +107,17 @@ class ExpertWeights(nn.Module):
         """The parameter's dimension that hidden sharding cuts."""
         return 0
 
-    def _weights(self) -> dict[str, Tensor]:
-        """Each as [E, F, H]. They are read on every call, because clients and FSDP swap the parameters."""
+    def _weights(self, x: Tensor, scale_gradients: bool = True) -> dict[str, Tensor]:
+        """Each as [E, F, H], for the tokens `x`. They are read on every call: clients and FSDP swap the parameters."""
         weights = {}
         for name in self._names:
             weight = resolve_dtensor(getattr(self, name))
             check_tensor(name, weight, shape=self._shapes[name])
-            weights[name] = self._unpack(name, self.scale_grad(weight))
+            if scale_gradients:
+                weight = self.scale_grad(weight)
+            if self._is_parallel and isinstance(x, Tensor):
+                weight = in_precision_of(x.dtype, weight)
+            weights[name] = self._unpack(name, weight)
         return weights
 
     def _activation(self) -> Any:
@@ -115,6 +137,8 @@ class ExpertWeights(nn.Module):
         for weight in self.parameters(recurse=False):
             if not mpu.is_moe_param(weight):
                 mpu.set_expert_model_parallel_attributes(weight, self._is_parallel)
+            if self._is_parallel:
+                weight._expert_parallel_ranks = self._ranks  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -125,7 +149,16 @@ class ExpertWeights(nn.Module):
         self._mark()
         return self
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in (prefix + name for name in self._names):
+            if self._ranks > 1 and type(destination.get(key)) is Tensor:
+                destination[key] = destination[key].as_subclass(LocalShard)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for key in (prefix + name for name in self._names):
+            if isinstance(state_dict.get(key), LocalShard):  # `assign` would make a parameter of that class
+                state_dict[key] = state_dict[key].as_subclass(Tensor)
         # MegaBlocks' checkpoints and our first release's have nothing of the activation. It then keeps what it has.
         if (activation := self._modules.get("activation_fn")) is not None:
             own = activation.state_dict(prefix=f"{prefix}activation_fn.", keep_vars=True)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..backend.formats import Weight
 from ..backend.mxfp4 import BLOCK, MXFP4Weight
 from ..functional import ClampedSwiGLU, route
+from ..functional._expert_parallel import Spread
 from ._hub_functional import Experts, expert_capacity, jittered, router_logits, token_matrix, uniform_ids
 from ._hub_host import departure_from_gpt_oss, has_experts_interface, has_forward, must_be_called
 from ._hub_shared_expert import add_shared_expert
@@ -100,7 +101,9 @@ def _block(host: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         group = mesh.get_group()
     factor = getattr(experts, "capacity_factor", None)
     if group is not None and dist.get_world_size(group) > 1:
-        out, _ = local.run_parallel(tokens, ids, weights, count, factor, group)
+        exchange = getattr(host, "expert_parallel_exchange", "all_to_all")
+        spread = Spread(count, group, exchange, getattr(host, "expert_parallel_max_tokens", None))
+        out, _ = local.run_parallel(tokens, ids, weights, spread, factor)
     else:
         out = local.run(tokens, ids, weights, count, expert_capacity(factor, ids.numel(), count))
     return out.view(x.shape), weights

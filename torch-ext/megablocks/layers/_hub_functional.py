@@ -6,7 +6,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,9 +19,10 @@ from ..backend.formats import Weight
 from ..backend.mxfp4 import MXFP4Weight
 from ..functional import ClampedSwiGLU, moe_experts, route
 from ..functional._capacity import count_slots, drop_overflow
-from ..functional._expert_parallel import Sharding, expert_parallel
+from ..functional._exchanges import Sharding
+from ..functional._expert_parallel import Spread, foldable, run_sharded, wants_gradient
 from ..functional._scale_gradient import scale_gradient
-from ._expert_weights import resolve_dtensor
+from ._expert_weights import in_precision_of, resolve_dtensor
 from ._invariant import dense_products
 
 
@@ -34,6 +34,7 @@ class Experts(NamedTuple):
     up_bias: Tensor | None
     down_bias: Tensor | None
     activation: ClampedSwiGLU
+    gradient_scale: float | None
 
     @classmethod
     def of(
@@ -46,37 +47,50 @@ class Experts(NamedTuple):
         activation: ClampedSwiGLU,
     ) -> Experts:
         return cls(
-            _nn_linear_layout("gate_up_proj (w1)", w1, gradient_scale),
-            _nn_linear_layout("down_proj (w2)", w2, gradient_scale),
-            local_parameter(w1_bias, gradient_scale),
-            local_parameter(w2_bias, gradient_scale),
+            _nn_linear_layout("gate_up_proj (w1)", w1),
+            _nn_linear_layout("down_proj (w2)", w2),
+            local_parameter(w1_bias),
+            local_parameter(w2_bias),
             activation,
+            gradient_scale,
         )
 
-    def run(self, x: Tensor, ids: Tensor, weights: Tensor, experts: int, capacity: int) -> Tensor:
+    def run(
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: int, capacity: int, max_rows: int | None = None
+    ) -> Tensor:
         """`x` [T, H] through the `experts` that `ids` numbers, each taking `capacity` slots, or with 0 all."""
         if self.w_up.shape[0] != experts:  # or the ids of the missing ones would be skipped in silence
             raise ValueError(f"gate_up_proj (w1): expected {experts} experts on this rank, got {self.w_up.shape[0]}")
         if capacity > 0:
             ids, _ = drop_overflow(ids, weights, experts, capacity)
-        up_bias, down_bias = self.up_bias, self.down_bias
+        tensors: list[Any] = [self.w_up, self.w_down, self.up_bias, self.down_bias]
+        w_up, w_down, up_bias, down_bias = (
+            scale_gradient(each, self.gradient_scale) if isinstance(each, Tensor) else each for each in tensors
+        )
         if isinstance(self.w_up, MXFP4Weight):  # transformers keeps these in float32
             up_bias = None if up_bias is None else up_bias.to(x.dtype)
             down_bias = None if down_bias is None else down_bias.to(x.dtype)
         options: dict[str, Any] = {"up_bias": up_bias, "down_bias": down_bias, "activation": self.activation}
-        return moe_experts(x, ids, weights, self.w_up, self.w_down, gate="interleaved", **options)
+        return moe_experts(x, ids, weights, w_up, w_down, gate="interleaved", max_rows=max_rows, **options)
 
     def run_parallel(
-        self, x: Tensor, ids: Tensor, weights: Tensor, experts: int, factor: float | None, group: Any
+        self, x: Tensor, ids: Tensor, weights: Tensor, spread: Spread, factor: float | None, count: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """`run` for experts spread over `group`. Also returns how many of this rank's slots chose each."""
-        sharding = Sharding.of_group(experts, group)
-        local = self if self.down_bias is None else self._replace(down_bias=sharding.add_once(self.down_bias))
+        """`run` for experts on several ranks. With `count` also how many of this rank's slots chose each."""
+        experts, sharding = spread.experts, Sharding.of_group(spread.experts, spread.group)
+        tensors = [in_precision_of(x.dtype, each) for each in (self.w_up, self.w_down, self.up_bias, self.down_bias)]
+        w_up, w_down, up_bias, down_bias = tensors
+        down_bias, scale = None if down_bias is None else sharding.add_once(down_bias), foldable(self.gradient_scale, x)
+        local = Experts(w_up, w_down, up_bias, down_bias, self.activation, self.gradient_scale if scale == 1 else None)
         # MegaBlocks' rule: it passes slots for tokens here, so K counts twice.
-        slots = ids.shape[1] * ids.numel() * sharding.hidden_degree * dist.get_world_size(group)
+        slots = ids.shape[1] * ids.numel() * sharding.hidden_degree * sharding.ranks
         capacity = expert_capacity(factor, slots, experts)
-        run = functools.partial(local.run, experts=experts // sharding.expert_degree, capacity=capacity)
-        return expert_parallel(x, ids, weights, run, experts=experts, group=group)
+
+        def local_experts(rows: Tensor, ids: Tensor, weights: Tensor, slots: int | None) -> Tensor:
+            return local.run(rows, ids, weights, experts // sharding.expert_degree, capacity, slots)
+
+        trains = wants_gradient(*tensors)
+        return run_sharded(x, ids, weights, local_experts, spread, trains=trains, gradient_scale=scale, count=count)
 
 
 def local_parameter(parameter: Any, gradient_scale: float | None = None) -> Any:
@@ -84,11 +98,11 @@ def local_parameter(parameter: Any, gradient_scale: float | None = None) -> Any:
     return None if parameter is None else scale_gradient(resolve_dtensor(parameter), gradient_scale)
 
 
-def _nn_linear_layout(name: str, weight: Weight, gradient_scale: float | None) -> Weight:
+def _nn_linear_layout(name: str, weight: Weight) -> Weight:
     if isinstance(weight, MXFP4Weight):
         return weight
     check_tensor(name, weight, shape=("E", "in", "out"))
-    return local_parameter(weight, gradient_scale).mT
+    return local_parameter(weight).mT
 
 
 def expert_capacity(factor: float | None, slots: int, experts: int) -> int:
@@ -201,7 +215,7 @@ def parallel_forward_once(
     """`forward_once` for `num_experts` experts spread over the group. The weights are this rank's share."""
     x, ids, weights = _matrices(x, top_experts, expert_weights, top_k, num_experts)
     experts = Experts.of(w1, w2, w1_bias, w2_bias, gradient_scale, ClampedSwiGLU(alpha))
-    return experts.run_parallel(x, ids, weights, num_experts, moe_capacity_factor, expert_parallel_group)
+    return experts.run_parallel(x, ids, weights, Spread(num_experts, expert_parallel_group), moe_capacity_factor, True)
 
 
 def moe_forward(

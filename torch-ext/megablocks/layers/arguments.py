@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import math
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._checks import check_int
+from ..functional._exchanges import check_exchange
 from ..functional._expert_checks import MAX_EXPERTS
 
 __all__ = ["DEFAULT_ACTIVATION_FN", "Arguments", "InitFn", "from_megatron"]
@@ -90,10 +92,38 @@ class Arguments:
     quantize_rematerialize_num_bits: int = -1
     quantize_scatter_num_bits: int = -1
 
+    expert_parallel_exchange: str = "all_to_all"
+    expert_parallel_max_tokens: int | None = None  # on any rank; "all_gather" pads to it
+    expert_parallel_max_load: float | None = None  # for "all_gather": a rank's slots, over their mean
+
     def __post_init__(self) -> None:
         _refuse_removed(self)
         if self.shared_expert_hidden_size is None:
             self.shared_expert_hidden_size = self.ffn_hidden_size
+
+    # A process group can be neither copied nor pickled. Copies share it.
+
+    def __copy__(self) -> Arguments:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Arguments:
+        memo[id(self.expert_parallel_group)] = self.expert_parallel_group
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        group = self.expert_parallel_group
+        if group is None or not isinstance(group, dist.ProcessGroup):
+            return vars(self)
+        if group is not dist.group.WORLD:
+            raise TypeError(
+                "expert_parallel_group: only the default group can be pickled. Save the layer's state_dict(), or set "
+                "args.expert_parallel_group to None while you save, and to the group again after saving and loading."
+            )
+        return {**vars(self), "expert_parallel_group": None}
 
 
 def from_megatron(megatron_args: object) -> Arguments:
@@ -115,6 +145,14 @@ def _check(args: Arguments) -> None:
     for name in ("moe_capacity_factor", "moe_jitter_eps"):
         if not 0 <= (getattr(args, name) or 0) < math.inf:
             raise ValueError(f"{name}: expected a finite number that is not negative, got {getattr(args, name)}")
+    check_exchange("expert_parallel_exchange", args.expert_parallel_exchange)
+    if args.expert_parallel_max_tokens is not None:
+        check_int("expert_parallel_max_tokens", args.expert_parallel_max_tokens, 0)
+    if (load := args.expert_parallel_max_load) is not None:
+        if not 1 <= load < math.inf:
+            raise ValueError(f"expert_parallel_max_load: expected a finite number of at least 1, got {load}")
+        if args.expert_parallel_exchange != "all_gather":
+            raise ValueError(f"expert_parallel_max_load: expected None unless the exchange is 'all_gather', got {load}")
     if not callable(args.activation_fn):
         raise TypeError(f"activation_fn: expected a callable, got {args.activation_fn!r}")
 

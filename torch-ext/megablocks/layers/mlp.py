@@ -44,7 +44,7 @@ class MLP(ExpertWeights):
 
     def forward(self, x: Tensor) -> Tensor:
         """`x` is [E, C, H]: the same number of rows for each expert."""
-        weights = self._weights()
+        weights = self._weights(x)
         check_tensor("x", x, shape=(self._experts, "C", weights["w2"].shape[2]))
         return self._activation()(x @ weights["w1"].mT) @ weights["w2"]
 
@@ -63,7 +63,7 @@ class SparseMLP(ExpertWeights):
 
     def forward(self, x: Tensor, topo: stk.Matrix) -> Tensor:
         """`x` is [P, H], sorted by expert and with each group padded to whole blocks of `topo`."""
-        weights, padding = self._weights(), -self._features % _BLOCK
+        weights, padding = self._weights(x), -self._features % _BLOCK
         if padding and topo.shape[1] != self._experts * self._features:  # rows of zeros in w2 add nothing
             weights = {name: F.pad(weight, (0, 0, 0, padding)) for name, weight in weights.items()}
         weights = {name: weight.flatten(0, 1) for name, weight in weights.items()}
@@ -75,7 +75,7 @@ class GroupedMLP(SparseMLP):
 
     def forward(self, x: Tensor, tokens_per_expert: Tensor) -> Tensor:  # type: ignore[override]
         """`x` is [R, H], sorted by expert."""
-        return run_grouped(x, tokens_per_expert, self._activation(), **self._weights())
+        return run_grouped(x, tokens_per_expert, self._activation(), **self._weights(x))
 
 
 class SharedMLP(nn.Module):

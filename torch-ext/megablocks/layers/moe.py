@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -11,14 +12,13 @@ from torch import Tensor, nn
 from .. import ops
 from .._autocast import autocast
 from .._checks import check_tensor, checked_integers
-from ..backend.operands import Routing
-from ..functional._activations import runs_class_forward
+from ..backend.operands import Projection, Routing
 from ..functional._capacity import count_slots, drop_overflow
-from ..functional._expert_parallel import expert_parallel
 from ..functional._moe_experts import run_experts
-from . import _losses, arguments, common, mlp, mpu, router, sharedexpert_registry
-from ._expert_weights import ExpertWeights, projections, resolve_dtensor
+from . import _losses, _parallel, arguments, common, mlp, mpu, router, sharedexpert_registry
+from ._expert_weights import projections, resolve_dtensor
 from ._invariant import dense_products
+from ._overrides import can_fuse, overrides_any
 from .arguments import Arguments
 
 __all__ = [
@@ -29,9 +29,6 @@ __all__ = [
     "get_load_balancing_loss",
     "save_load_balancing_loss",
 ]
-
-_OUR_FORWARDS = (mlp.MLP.forward, mlp.SparseMLP.forward, mlp.GroupedMLP.forward)
-_OUR_MODULES = f"{__package__}."
 
 
 class MoE(nn.Module):
@@ -53,11 +50,15 @@ class MoE(nn.Module):
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         check_tensor("x", x)
         x = autocast(x)
-        out = self.experts(x, *self.router(x))
+        experts, routed = self.experts, self.router(x)
         if self.shared_expert is None:
-            return out
-        with dense_products():
-            shared = self.shared_expert(x)
+            return experts(x, *routed)
+        if self.args.moe_expert_model_parallelism and _parallel.can_overlap(experts):
+            out, shared = _parallel.run_beside(experts, self.shared_expert, x, routed)
+        else:
+            out = experts(x, *routed)
+            with dense_products():
+                shared = self.shared_expert(x)
         if not isinstance(out, tuple):
             return self.shared_expert.add_experts_sharedexpert(shared, out)
         out, bias = out
@@ -95,16 +96,24 @@ class ParallelMLP(nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(
-        self, x: Tensor, scores: Tensor, expert_weights: Tensor, top_experts: Tensor
+        self,
+        x: Tensor,
+        scores: Tensor,
+        expert_weights: Tensor,
+        top_experts: Tensor,
+        *,
+        _meanwhile: Callable[[], None] | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        if self.training and self.args.moe_loss_weight > 0:
-            out, tokens_per_expert = self.forward_fn(x, expert_weights, top_experts)
-            _losses.BALANCING.add((tokens_per_expert, scores), self)
-        elif self._is_parallel or _overrides_any(self, self._counting_methods):
-            out, _ = self.forward_fn(x, expert_weights, top_experts)
+        balances = self.training and self.args.moe_loss_weight > 0
+        if self._is_parallel and not overrides_any(self, _parallel.METHODS):
+            out, counts = _parallel.run(self, x, top_experts, expert_weights, balances, _meanwhile)
+        elif balances or self._is_parallel or overrides_any(self, self._counting_methods):
+            out, counts = self.forward_fn(x, expert_weights, top_experts)
         else:
             tokens, ids, weights = self._matrices(x, top_experts, expert_weights)
-            out, _ = self._run_local(tokens, ids, weights, self._capacity(tokens.shape[0]))
+            out, counts = self._run_local(tokens, ids, weights, self._capacity(tokens.shape[0]))
+        if balances:
+            _losses.BALANCING.add((counts, scores), self)
         if x.dim() != 2:
             out = out.view(x.shape)
         if self.bias is None:
@@ -127,17 +136,7 @@ class ParallelMLP(nn.Module):
 
     def parallel_forward_once(self, x: Tensor, expert_weights: Tensor, top_experts: Tensor) -> tuple[Tensor, Tensor]:
         """`forward_once` over the expert-parallel group. The counts are of this rank's own tokens."""
-        x, ids, weights = self._matrices(x, top_experts, expert_weights)
-        # MegaBlocks' rule: it passes slots for tokens here, so K counts twice.
-        capacity = self._capacity(ids.numel() * mpu.hidden_sharding_degree(self.args))
-        return expert_parallel(
-            x,
-            ids,
-            weights,
-            lambda *arrived: self._run_local(*arrived, capacity)[0],  # type: ignore[call-arg]
-            experts=self.num_experts,
-            group=self.args.expert_parallel_group,
-        )
+        return _parallel.run(self, x, top_experts, expert_weights, True, None)
 
     def expert_capacity(self, tokens: int) -> int:
         """How many slots an expert takes from a batch of `tokens`. With 0 it takes all."""
@@ -189,22 +188,36 @@ class ParallelMLP(nn.Module):
         return x, ids, weights
 
     def _run_local(
-        self, x: Tensor, ids: Tensor, weights: Tensor, capacity: int, count: bool = False
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        capacity: int,
+        count: bool = False,
+        max_rows: int | None = None,
+        fused: tuple[Projection, Projection] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """This rank's experts. With `count` also their counts, if those come as a by-product."""
+        """This rank's experts. With `count` also their counts, if those come as a by-product.
+
+        A caller that knows the experts to be fused may have made their projections already.
+        """
         mlp = self.mlp
-        if not _can_fuse(mlp) or _overrides_any(self, self._unfused_methods):
-            indices, bin_ids, bins, sizes = _sort_slots(ids, self._local_experts)
+        if fused is None and (not can_fuse(mlp) or overrides_any(self, self._unfused_methods)):
+            indices, bin_ids, bins, sizes = self._sort_local_slots(ids)
             routing = (sizes, indices, bin_ids, weights.flatten(), bins)
             return self.permute_and_compute(x, *routing, capacity, ids.shape[1]), sizes
         counts = None
         # Comparing a traced capacity would bind the number of tokens.
         if (torch.compiler.is_compiling() and self._has_capacity()) or capacity > 0:
             ids, counts = drop_overflow(ids, weights, self._local_experts, capacity)
-        up, down = projections(**mlp._weights())
+        up, down = projections(**mlp._weights(x)) if fused is None else fused
         count = count and counts is None
-        out, found = run_experts(x, Routing(ids, weights), up, down, mlp._activation(), None, count=count)
+        choices = Routing(ids, weights, None, max_rows)
+        out, found = run_experts(x, choices, up, down, mlp._activation(), None, count=count)
         return out, found if counts is None else counts
+
+    def _sort_local_slots(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return _sort_slots(ids, self._local_experts)
 
 
 def _sort_slots(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -214,20 +227,6 @@ def _sort_slots(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tens
     bin_ids, indices = ops.sort(ids, int(experts).bit_length())
     counts = ops.histogram(ids, experts)
     return indices, bin_ids, ops.inclusive_cumsum(counts, 0).view(-1), counts
-
-
-def _can_fuse(module: nn.Module) -> bool:
-    """Whether calling `module` would run one of our own forward passes and nothing else."""
-    return isinstance(module, ExpertWeights) and type(module).forward in _OUR_FORWARDS and runs_class_forward(module)
-
-
-def _overrides_any(module: nn.Module, methods: tuple[str, ...]) -> bool:
-    for method in methods:
-        function = getattr(type(module), method)
-        borrows_our_name = hasattr(function, "__wrapped__")
-        if method in module.__dict__ or borrows_our_name or not function.__module__.startswith(_OUR_MODULES):
-            return True
-    return False
 
 
 def save_load_balancing_loss(loss: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ..functional._expert_parallel import Sharding
+from ..functional._exchanges import Sharding
 from .arguments import Arguments
 
 __all__ = [
