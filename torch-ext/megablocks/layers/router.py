@@ -12,6 +12,7 @@ from .._checks import COMPUTE_DTYPES, check_tensor
 from ..functional._activations import runs_class_forward
 from ..functional._route import route_with_scores
 from . import _losses, arguments, common
+from ._expert_weights import fill
 from ._invariant import dense_products
 from .arguments import Arguments
 
@@ -32,7 +33,12 @@ class LearnedRouter(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.args.init_method(self.layer.weight)
+        weight = self.layer.weight
+        if hasattr(weight, "to_local"):  # a DTensor's shards may all draw the same numbers
+            self.args.init_method(whole := torch.empty(weight.shape, dtype=weight.dtype, device=weight.device))
+            fill(weight, whole)
+        else:
+            self.args.init_method(weight)
 
     def jitter(self, x: Tensor) -> Tensor:
         """Multipliers for `x`, uniform within `moe_jitter_eps` of 1."""
