@@ -55,7 +55,7 @@ NAMES = {
     "benchmark_util": "benchmark_function log_benchmark",
     "_version": "__version__",
     "_ops.ops": f"{PRIMITIVES} gmm",
-    "functional": "moe_experts route ClampedSwiGLU",
+    "functional": "moe_experts route ClampedSwiGLU sharded_experts",
     "integrations.transformers": "register",
 }
 PATHS = [*TOP_LEVEL.split(), "torch", *(f"{path}.{name}" for path, names in NAMES.items() for name in names.split())]

@@ -5,8 +5,9 @@ from tests.distributed.world import World
 
 @pytest.fixture(scope="session")
 def worlds(tmp_path_factory):
-    """By size. Each starts when it is first used."""
+    """By size, and those on the GPU by ("nccl", size). Each starts when it is first used."""
     worlds = {size: World(size, tmp_path_factory) for size in (2, 4)}
+    worlds.update({("nccl", size): World(size, tmp_path_factory, "nccl") for size in (2, 4)})
     yield worlds
     for world in worlds.values():
         world.close()
@@ -14,4 +15,18 @@ def worlds(tmp_path_factory):
 
 @pytest.fixture(params=[2, 4])
 def world(request, worlds):
+    return worlds[request.param]
+
+
+def _on_gpu(size):
+    return pytest.param(("nccl", size), marks=pytest.mark.gpu, id=f"nccl{size}")
+
+
+@pytest.fixture(params=[2, 4, _on_gpu(2), _on_gpu(4)])
+def any_world(request, worlds):
+    return worlds[request.param]
+
+
+@pytest.fixture(params=[2, _on_gpu(2)])
+def any_pair(request, worlds):
     return worlds[request.param]

@@ -12,6 +12,7 @@ from megablocks.functional._exchanges import Sharding
 from megablocks.functional._expert_parallel import Spread, run_sharded
 from megablocks.layers import moe, mpu
 from megablocks.layers.all_to_all import all_to_all
+from megablocks.layers.mlp import scale_gradient
 from tests.checks import assert_rows_close
 from tests.layers.reference import arguments, assert_steps_close, build, clear_losses, reference_step, step
 
@@ -80,6 +81,29 @@ def test_ranks_that_receive_nothing(world, cls, mlp_impl, hooked):
     world.run(all_tokens_go_to_one_expert, cls, mlp_impl, hooked)
 
 
+def with_code_of_a_client(exchange, kind):
+    """The exchange's own scaling of gradients must not reach an activation's parameters, nor reach a weight twice."""
+    activation = nn.PReLU() if kind == "activation" else nn.GELU()
+    whole, layer = twins(dMoE, activation_fn=activation, expert_parallel_exchange=exchange)
+    if kind == "hook":
+        layer.experts.mlp.register_forward_hook(lambda *_: None)
+    elif kind == "scale_grad":
+        layer.experts.mlp.scale_grad = lambda weight: scale_gradient(weight, 0.5)
+    x = torch.randn(5, 16)  # on both ranks
+    expected, actual = step(whole, x, x), step(layer, x, x)
+    for name in ("experts.mlp.w1", "experts.mlp.w2"):
+        expected[name] = my_shard(name, expected[name], layer.args)
+    if kind == "activation":  # each rank's is the sum over the slots that it ran
+        dist.all_reduce(actual["experts.mlp.activation_fn.weight"].div_(2))
+    assert_steps_close(actual, expected)
+
+
+@pytest.mark.parametrize("kind", ["hook", "activation", "scale_grad"])
+@pytest.mark.parametrize("exchange", ["all_to_all", "all_gather"])
+def test_with_code_of_a_client(worlds, exchange, kind):
+    worlds[2].run(with_code_of_a_client, exchange, kind)
+
+
 def called_another_way(way):
     whole, layer = twins(dMoE, dtype=torch.bfloat16 if way == "bfloat16" else torch.float32, shared_expert=True)
     calls = {
@@ -103,8 +127,8 @@ def test_in_a_subgroup(worlds):
     worlds[4].run(in_a_subgroup)
 
 
-def capacity_keeps_the_first_arrivals():
-    whole, layer = twins(MoE, moe_capacity_factor=0.25)
+def capacity_keeps_the_first_arrivals(exchange):
+    whole, layer = twins(MoE, moe_capacity_factor=0.25, expert_parallel_exchange=exchange)
     ranks, x = dist.get_world_size(), torch.randn(dist.get_world_size(), 6, 16)
     capacity = int(0.25 * 2 * (6 * 2) * ranks / 4)
     assert whole.router(x)[2].flatten().bincount().max() > capacity
@@ -114,8 +138,9 @@ def capacity_keeps_the_first_arrivals():
         assert_rows_close(actual[name], expected[name][dist.get_rank()], name=name)
 
 
-def test_capacity_keeps_the_first_arrivals(world):
-    world.run(capacity_keeps_the_first_arrivals)
+@pytest.mark.parametrize("exchange", ["all_to_all", "all_gather"])
+def test_capacity_keeps_the_first_arrivals(world, exchange):
+    world.run(capacity_keeps_the_first_arrivals, exchange)
 
 
 def biases_and_skipped_ids(experts):

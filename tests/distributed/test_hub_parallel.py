@@ -25,10 +25,12 @@ def my_shard(name, whole):
     return shard
 
 
-def equals_the_whole_layer(experts, functional):
+def equals_the_whole_layer(experts, way):
     whole, rank, ranks = hub_layer(experts=experts), dist.get_rank(), dist.get_world_size()
     layer = hub_layer(experts=experts, gradient_scale=1 / ranks)
     layer.router, layer.expert_parallel_group = whole.router, dist.group.WORLD
+    if way == "all_gather":
+        layer.expert_parallel_exchange, layer.expert_parallel_max_tokens = way, 9
     shards = [my_shard(name, getattr(whole.experts, name)).detach().clone().requires_grad_() for name in EXPERT_TENSORS]
     vars(layer.experts).update(zip(EXPERT_TENSORS, shards))
     batches = [torch.randn(tokens, H) for tokens in (9, 0, 1, 4)[:ranks]]
@@ -40,13 +42,13 @@ def equals_the_whole_layer(experts, functional):
     expected = step(functools.partial(reference, whole), batches[rank], leaves(whole))
     of_all_ranks = step(functools.partial(reference, whole), torch.cat(batches), leaves(whole))
     expected.update({name: my_shard(name, of_all_ranks[name]) / ranks for name in EXPERT_TENSORS})
-    assert_steps_close(step(moe_forward if functional else layer, batches[rank], leaves(layer)), expected)
+    assert_steps_close(step(moe_forward if way == "functional" else layer, batches[rank], leaves(layer)), expected)
 
 
-@pytest.mark.parametrize("functional", [False, True])
+@pytest.mark.parametrize("way", ["all_to_all", "all_gather", "functional"])
 @pytest.mark.parametrize("experts", [2, 8])
-def test_equals_the_whole_layer(world, experts, functional):
-    world.run(equals_the_whole_layer, experts, functional)
+def test_equals_the_whole_layer(world, experts, way):
+    world.run(equals_the_whole_layer, experts, way)
 
 
 def finds_the_mesh_in_a_hook():

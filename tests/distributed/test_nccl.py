@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from megablocks import MoE, dMoE
-from megablocks.backend import dispatch
+from megablocks.backend import composed
 from tests.checks import assert_rows_close
 from tests.layers.reference import assert_matches_reference, build, reference_step, step
 
@@ -17,41 +17,40 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module", autouse=True)
-def group_of_one():
+def group_of_one(tmp_path_factory):
+    store = dist.FileStore(str(tmp_path_factory.mktemp("group") / "store"), 1)
     with mock.patch.dict("os.environ", NCCL_SOCKET_IFNAME="lo"):
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda:0"))
+        dist.init_process_group("nccl", store=store, rank=0, world_size=1, device_id=torch.device("cuda:0"))
         yield
         dist.destroy_process_group()
 
 
+@pytest.mark.parametrize(("exchange", "waits"), [("all_to_all", 1), ("all_gather", 0)])
 @pytest.mark.parametrize(("cls", "mlp_type"), [(dMoE, "glu"), (MoE, "mlp")])
-def test_exchanges_rows_and_waits_once(cls, mlp_type):
+def test_waits_on_the_host(cls, mlp_type, exchange, waits):
     fields = dict(hidden_size=128, ffn_hidden_size=256, mlp_type=mlp_type, moe_capacity_factor=0)
+    fields.update(expert_parallel_exchange=exchange)
     layer = build(cls, "cuda", torch.bfloat16, moe_expert_model_parallelism=True, **fields)
     x = torch.randn(300, 128, device="cuda").bfloat16()
     assert_matches_reference(layer, x, tolerance=4e-2)
     assert_matches_reference(layer, x[:0])
 
-    exchange = mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
-    with exchange as exchanges, warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
             step(layer, x, x)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert exchanges.call_count == 7  # the counts; then rows, weights and results, each with its gradient
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == waits
 
 
 @pytest.mark.hopper
 def test_runs_the_hopper_kernels():
     fields = dict(hidden_size=128, ffn_hidden_size=256, mlp_type="glu", moe_expert_model_parallelism=True)
     layer, x = build(dMoE, "cuda", torch.bfloat16, **fields), torch.randn(300, 128, device="cuda").bfloat16()
-    chosen, choose = set(), dispatch._choose
-    with mock.patch.object(dispatch, "_choose", lambda *key: chosen.add(choose(*key).__name__) or choose(*key)):
-        step(layer, x, x)
-    assert chosen == {f"megablocks.backend.cuda.{name}" for name in ("gate", "row_map", "grouped_gemm", "combine")}
+    with mock.patch.multiple(composed, forward=None, down_backward=None, up_backward=None):  # so all is native
+        assert_matches_reference(layer, x, tolerance=4e-2)
 
 
 @pytest.mark.filterwarnings("ignore:.*NO_SHARD")

@@ -1,6 +1,9 @@
 """The layers with DTensor weights, DDP, FSDP2 and distributed checkpoints."""
 
+import copy
 import functools
+import io
+import math
 
 import pytest
 import torch
@@ -9,13 +12,13 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from megablocks import MoE, dMoE
 from megablocks.layers import moe, mpu
-from megablocks.layers.distributed import distribute_experts
+from megablocks.layers.distributed import clip_grad_norm_, distribute_experts
 from tests.checks import assert_rows_close
 from tests.distributed.test_expert_parallel import my_shard, twins
 from tests.layers.reference import build, clear_losses
@@ -39,11 +42,14 @@ def loss_of(model, args, x):
 
 
 def assert_trains_like(whole, layer, model=None):
-    """Two steps with a batch for each rank, against the whole layer on the mean of those losses."""
-    optimizers = [torch.optim.SGD(module.parameters(), lr=0.5) for module in (whole, layer)]
-    for batches in torch.randn(2, dist.get_world_size(), 6, 16):
+    """Two clipped steps with a batch for each rank, against the whole layer on the mean of those losses."""
+    optimizers = [torch.optim.SGD(module.parameters(), lr=10) for module in (whole, layer)]
+    for batches, order in zip(torch.randn(2, dist.get_world_size(), 6, 16), (2, math.inf)):
         (sum(loss_of(whole, whole.args, x) for x in batches) / len(batches)).backward()
         loss_of(layer if model is None else model, layer.args, batches[dist.get_rank()]).backward()
+        norm = nn.utils.clip_grad_norm_(whole.parameters(), 0.01, order)
+        assert norm > 0.01
+        torch.testing.assert_close(clip_grad_norm_(layer.parameters(), 0.01, order, foreach=True), norm)
         for (name, weight), expected in zip(layer.named_parameters(), whole.parameters()):
             if isinstance(weight, DTensor):
                 assert weight.grad.placements == weight.placements
@@ -172,3 +178,112 @@ def test_a_checkpoint_loads_at_another_world_size(worlds, tmp_path, cls, mlp_typ
     whole(x).square().mean().backward()
     for name, weight in whole.named_parameters():
         assert_rows_close(loaded["model"][name], weight - 0.1 * weight.grad, name=name)
+
+
+def clips_in_a_subgroup():
+    group, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    whole, layer = twins(dMoE, expert_parallel_group=group)
+    x = torch.randn(5, 16)
+    for module in (whole, layer):
+        module(x).square().sum().backward()
+    with pytest.raises(ValueError, match="group: expected the experts' group of 2 ranks, got one of 4"):
+        clip_grad_norm_(layer.parameters(), 1)
+    with pytest.raises(ValueError, match="norm_type"):
+        clip_grad_norm_(layer.parameters(), 1, 0)
+    expected = nn.utils.clip_grad_norm_(whole.parameters(), 1)
+    torch.testing.assert_close(clip_grad_norm_(layer.parameters(), 1, group=group), expected)
+    if dist.get_rank(group) == 0:
+        layer.experts.mlp.w1.grad[0, 0] = math.nan
+    with pytest.raises(RuntimeError, match="non-finite"):
+        clip_grad_norm_(layer.parameters(), 1, error_if_nonfinite=True, group=group)
+
+
+def test_clips_in_a_subgroup(worlds):
+    worlds[4].run(clips_in_a_subgroup)
+
+
+def precision_set_by_fsdp():
+    whole, layer = twins(dMoE, mlp_type="glu")
+    distribute_experts(layer, world_mesh())
+    policy, experts = MixedPrecisionPolicy(torch.bfloat16, torch.float32), set(layer.experts.mlp.parameters())
+    fully_shard(layer, mesh=world_mesh(), mp_policy=policy, ignored_params=experts)
+    x, grad = torch.randn(2, 64, 16).bfloat16()
+    whole.bfloat16()(x).backward(grad)
+    layer(x.float()).backward(grad)
+    for (name, weight), expected in zip(layer.named_parameters(), whole.parameters()):
+        assert weight.grad.dtype == torch.float32
+        assert_rows_close(full(weight.grad), expected.grad, 3e-2, name)
+
+
+def test_precision_set_by_fsdp(worlds):
+    worlds[2].run(precision_set_by_fsdp)
+
+
+def initial_weights(cls, mlp_type, way):
+    fields = dict(mlp_type=mlp_type, bias=False, moe_num_experts=2 if "two experts" in way else 4)
+    fields.update(init_method=nn.init.kaiming_uniform_, output_layer_init_method=nn.init.kaiming_normal_)
+    torch.manual_seed(1)
+    whole, mesh = build(cls, **fields), world_mesh()
+    if "groups" in way:
+        meshes = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "experts"))
+        mesh, fields["expert_parallel_group"] = meshes["experts"], meshes["experts"].get_group()
+    layer = build(cls, "meta", moe_expert_model_parallelism="parallel" in way, **fields)
+    distribute_experts(layer, mesh)
+    if "groups" in way:
+        fully_shard(layer.experts, mesh=meshes["data"])
+    sharded = {weight for weight in layer.parameters() if isinstance(weight, DTensor) and "groups" not in way}
+    fully_shard(layer, mesh=world_mesh(), ignored_params=sharded)
+    layer.to_empty(device="cpu")
+    for module in (whole, layer):
+        torch.manual_seed(2 if module is whole else 2 + dist.get_rank())
+        module.router.reset_parameters()
+        module.experts.mlp.reset_parameters()
+    for (name, weight), expected in zip(layer.named_parameters(), whole.parameters()):
+        assert torch.equal(full(weight), expected), name
+
+
+@pytest.mark.parametrize("way", ["FSDP2", "parallel", "parallel, two experts", "parallel, groups"])
+@pytest.mark.parametrize(("cls", "mlp_type"), KINDS)
+def test_initial_weights_do_not_depend_on_sharding(worlds, cls, mlp_type, way):
+    worlds[4].run(initial_weights, cls, mlp_type, way)
+
+
+def plain_shards(folder):
+    _, layer = twins(dMoE)
+    for state in (layer.state_dict(), get_state_dict(layer, [])[0], copy.deepcopy(layer.state_dict())):
+        with pytest.raises(dcp.CheckpointException, match="distribute_experts"):
+            dcp.save(state, checkpoint_id=folder)
+    with pytest.raises(dcp.CheckpointException, match="distribute_experts"):
+        dcp.save({name: value.cpu().clone() for name, value in layer.state_dict().items()}, checkpoint_id=folder)
+
+    torch.save(layer.state_dict(), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert {type(value) for value in loaded.values()} == {torch.Tensor}
+    for state in (loaded, layer.state_dict()):
+        other = build(dMoE, "meta", moe_expert_model_parallelism=True)
+        other.load_state_dict(state, assign=True)
+        for weight, expected in zip(other.parameters(), layer.parameters()):
+            assert type(weight) is nn.Parameter and torch.equal(weight, expected)
+
+
+def test_plain_shards_go_to_a_file_each_and_not_into_one_checkpoint(worlds, tmp_path):
+    worlds[2].run(plain_shards, tmp_path)
+
+
+def copied_and_pickled():
+    x, subgroup = torch.randn(5, 16), dist.new_group([0, 1])
+    for group in (dist.group.WORLD, subgroup):
+        _, layer = twins(dMoE, expert_parallel_group=group)
+        twin = copy.deepcopy(layer)
+        assert twin.args.expert_parallel_group is group and twin.experts.args is twin.args is not layer.args
+        assert torch.equal(twin(x), layer(x))
+        if group is subgroup:
+            with pytest.raises(TypeError, match="expert_parallel_group: only the default group can be pickled"):
+                torch.save(layer, io.BytesIO())
+        else:
+            torch.save(layer, file := io.BytesIO())
+            assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), layer(x))
+
+
+def test_copied_and_pickled(worlds):
+    worlds[2].run(copied_and_pickled)
