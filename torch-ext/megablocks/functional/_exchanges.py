@@ -215,11 +215,13 @@ class AllGather(Exchange):
 
     def to_experts(self, tokens: Tensor, async_op: bool = False) -> Transfer:
         out = tokens.new_empty(self.ranks * tokens.shape[0], tokens.shape[1])
-        return Transfer(out, _all_gather(out, tokens.contiguous(), group=self.group, async_op=async_op))
+        work = _all_gather(out, tokens.contiguous(), group=self.group, async_op=async_op)
+        return Transfer(out, work if async_op else None)  # traced by torch 2.11, it returns `out`
 
     def send_back(self, rows: Tensor, async_op: bool = False) -> Transfer:
         out = rows.new_empty(rows.shape[0] // self.ranks, rows.shape[1])
-        return Transfer(out, _reduce_scatter(out, rows.contiguous(), group=self.group, async_op=async_op))
+        work = _reduce_scatter(out, rows.contiguous(), group=self.group, async_op=async_op)
+        return Transfer(out, work if async_op else None)
 
     def sum_by_token(self, returned: Tensor, factor: float) -> Tensor:
         return returned if factor == 1 else returned * factor
