@@ -2,11 +2,13 @@
 
 python examples/perplexity.py    # downloads a model of 2.7 GB, and reads this project's licence
 python examples/perplexity.py --model NAME --text FILE --dtype bfloat16
+python examples/perplexity.py --dtype bfloat16 --experts megablocks --formats fp8 int4 mxfp4
 """
 
 from __future__ import annotations
 
 import argparse
+import copy
 import math
 import time
 from pathlib import Path
@@ -15,13 +17,22 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import megablocks
+from megablocks.integrations.transformers import quantize_experts, register
+
+IMPLEMENTATIONS = ["eager", "grouped_mm", "megablocks"]
 
 
 @torch.no_grad()
 def perplexity(model: Any, windows: torch.Tensor) -> float:
     losses = [model(window, labels=window, use_cache=False).loss for window in windows.split(1)]
     return math.exp(torch.stack(losses).mean().item())  # `item` waits for the device
+
+
+def report(name: str, model: Any, windows: torch.Tensor) -> None:
+    perplexity(model, windows[:1])  # the first call may compile kernels
+    start = time.perf_counter()
+    result = perplexity(model, windows)
+    print(f"{name:<12}{result:>12.5f}{windows.numel() / (time.perf_counter() - start):>12.0f}", flush=True)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -32,6 +43,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--windows", type=int, default=4, help="at most this many, from the start of the text")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--experts", nargs="+", choices=IMPLEMENTATIONS, default=IMPLEMENTATIONS)
+    parser.add_argument("--formats", nargs="+", choices=["fp8", "int4", "mxfp4"], default=[], help="also quantised")
     args = parser.parse_args(argv)
     if not args.text.is_file():
         parser.error(f"--text: {args.text} is not a file")
@@ -44,16 +57,15 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"--text: expected at least {args.context} tokens, got {len(tokens)}")
     windows = tokens.unfold(0, args.context, args.context)[: args.windows].to(args.device)
 
-    megablocks.integrations.transformers.register()
+    register()
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype).to(args.device)
     print(f"{args.model}: {len(windows)} x {args.context} tokens, {args.dtype} on {args.device}")
     print(f"{'experts':<12}{'perplexity':>12}{'tokens/s':>12}")
-    for implementation in ("eager", "grouped_mm", "megablocks"):
+    for implementation in args.experts:
         model.set_experts_implementation(implementation)
-        perplexity(model, windows[:1])  # the first call may compile kernels
-        start = time.perf_counter()
-        result = perplexity(model, windows)
-        print(f"{implementation:<12}{result:>12.5f}{windows.numel() / (time.perf_counter() - start):>12.0f}")
+        report(implementation, model, windows)
+    for format in args.formats:
+        report(format, quantize_experts(copy.deepcopy(model), format), windows)
 
 
 if __name__ == "__main__":

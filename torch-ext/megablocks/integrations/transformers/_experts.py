@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ..._autocast import autocast_dtype
+from ...backend.activation import Function
 from ...functional import ClampedSwiGLU, moe_experts
-from ...functional._activations import runs_class_forward
+from ...functional._activations import fused_function, runs_class_forward
+from ._weights import read_weights
 
 NAME = "megablocks"
 FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm")
@@ -38,6 +40,31 @@ _CLAMPED_GATES = {
         "minimax_m3_vl": ("concatenated", "swiglu_alpha", "swiglu_limit"),
     }.items()
 }
+# Those with no alpha and no offset: (the attribute that holds the limit, whether the function is `act_fn` or SiLU).
+_CLAMPED_SILU_GATES = {
+    f"transformers.models.{model}.modeling_{model}._apply_gate": description
+    for model, description in {
+        "deepseek_v4": ("limit", True),
+        "glm5_next": ("swiglu_limit", False),
+        "hy_v4": ("swiglu_limit", False),
+        "hy_v4_vl": ("swiglu_limit", False),
+    }.items()
+}
+# FP8Experts has one function for every family's gate, and releases add branches. These are the names in the known ones.
+_FP8_GATE = "transformers.integrations.finegrained_fp8._apply_gate"
+_FP8_GATE_ATTRIBUTES = (
+    "act_fn",
+    "limit",
+    "swiglu_limit",
+    "swiglu_alpha",
+    "limit_after_act",
+    "gate_softcap",
+    "up_softcap",
+)
+_FP8_GATE_NAMES = frozenset(
+    (*_FP8_GATE_ATTRIBUTES, "torch", "chunk", "clamp", "sigmoid", "tanh", "dtype", "float", "to")
+)
+_SILU = Function.SILU.value
 
 
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -50,23 +77,22 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     ones = torch.ones_like(ids, dtype=hidden_states.dtype)
     rows = _weighted_sum(self, hidden_states.repeat_interleave(top_k, 0), ids, ones)
     # A skipped slot's row is zero, but its norm need not be.
-    valid_ids = top_k_index.clamp(0, self.down_proj.shape[0] - 1)
+    valid_ids = top_k_index.clamp(0, read_weights(self)[1].shape[0] - 1)
     weights = top_k_weights.masked_fill(valid_ids != top_k_index, 0)
     rows = self._apply_post_expert_norm(rows, valid_ids.flatten()).unflatten(0, (tokens, top_k))
     return (rows * weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
 def _weighted_sum(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    w_up, w_down = self.gate_up_proj if self.has_gate else self.up_proj, self.down_proj
-    if self.is_transposed:
-        w_up, w_down = w_up.mT, w_down.mT
+    w_up, w_down = read_weights(self)
+    dtype = w_up.dtype if isinstance(w_up, Tensor) else hidden_states.dtype
     up_bias = down_bias = None
     if self.has_bias:
-        up_bias = (self.gate_up_proj_bias if self.has_gate else self.up_proj_bias).to(w_up.dtype)
-        down_bias = self.down_proj_bias.to(w_up.dtype)
+        up_bias = (self.gate_up_proj_bias if self.has_gate else self.up_proj_bias).to(dtype)
+        down_bias = self.down_proj_bias.to(dtype)
     activation, gate = _between_projections(self)
     # A float32 norm may feed half-precision experts. As in transformers' own kernels, the weights' dtype wins.
-    x = hidden_states if autocast_dtype(hidden_states.device) is not None else hidden_states.to(w_up.dtype)
+    x = hidden_states if autocast_dtype(hidden_states.device) is not None else hidden_states.to(dtype)
     out = moe_experts(
         x,
         top_k_index,
@@ -92,7 +118,29 @@ def _between_projections(experts: Any) -> tuple[Any, str | None]:
     if name in _CLAMPED_GATES:
         layout, alpha, limit = _CLAMPED_GATES[name]
         return ClampedSwiGLU(getattr(experts, alpha), getattr(experts, limit)), layout
-    return experts._apply_gate, None
+    activation = None
+    if name in _CLAMPED_SILU_GATES:
+        limit, has_function = _CLAMPED_SILU_GATES[name]
+        activation = _clamped_silu(experts.act_fn if has_function else "silu", getattr(experts, limit))
+    elif name == _FP8_GATE and _FP8_GATE_NAMES.issuperset(type(experts)._apply_gate.__code__.co_names):
+        activation = _fp8_activation(experts)
+    return (experts._apply_gate, None) if activation is None else (activation, "concatenated")
+
+
+def _fp8_activation(experts: Any) -> Any:
+    """None for a branch that the kernels do not have."""
+    if getattr(experts, "gate_softcap", None) is not None:
+        return None
+    if experts.swiglu_alpha is not None:
+        return ClampedSwiGLU(experts.swiglu_alpha, experts.limit)
+    if experts.limit is None:
+        return _activation(experts.act_fn)
+    return None if getattr(experts, "limit_after_act", False) else _clamped_silu(experts.act_fn, experts.limit)
+
+
+def _clamped_silu(act_fn: Any, limit: float | None) -> ClampedSwiGLU | None:
+    fusable = limit is not None and limit > 0 and fused_function(_activation(act_fn)) == _SILU
+    return ClampedSwiGLU(1.0, limit, 0.0) if fusable else None  # type: ignore[arg-type]
 
 
 def _activation(act_fn: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Warns of a model that is set to our experts and has none that we run.
+"""Warns of a model that is set to our experts and has none that we run, and refuses packed ones that we cannot.
 
 transformers accepts any registered name for any model, and tells the implementation nothing. So three of its methods
 get a check at their end: those that finish building a model, quantising it and changing its implementation.
@@ -17,6 +17,7 @@ from transformers.quantizers import HfQuantizer
 
 from ...layers._hub_host import has_experts_interface
 from ._experts import NAME
+from ._weights import check_packed, is_packed
 
 
 def watch_models() -> None:
@@ -48,12 +49,14 @@ def _built(model: Any, *_: Any, **__: Any) -> None:
 
 def _quantized(quantizer: Any, model: Any, *_: Any, **__: Any) -> None:
     if _asks_for_us(model):
+        _check_packed_experts(model)
         _warn_if_unused(model)
 
 
 def _switched(model: Any, experts_implementation: Any, *_: Any, **__: Any) -> None:
     names = experts_implementation.values() if isinstance(experts_implementation, dict) else [experts_implementation]
     if NAME in names:
+        _check_packed_experts(model)
         _warn_if_unused(model)
 
 
@@ -70,6 +73,12 @@ def _is_part(model: Any) -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__init__")
     owners = (frame.f_locals.get("self") for frame in frames)
     return any(isinstance(owner, PreTrainedModel) and owner is not model for owner in owners)
+
+
+def _check_packed_experts(model: Any) -> None:
+    for name, module in model.named_modules():
+        if is_packed(module) and has_experts_interface(module) and _is_set_to_us(module):
+            check_packed(name, module)
 
 
 def _warn_if_unused(model: Any) -> None:

@@ -1,4 +1,4 @@
-"""The two calls that make transformers use us. transformers is optional, so they import it themselves."""
+"""The calls that make transformers use us. transformers is optional, so they import it themselves."""
 
 from __future__ import annotations
 
@@ -10,31 +10,34 @@ from typing import Any
 
 from torch import Tensor
 
+from ._compressed_config import check_config
 from ._experts import FLAGS, NAME, experts_forward
 
 
 def register() -> None:
     """Makes `experts_implementation="megablocks"` valid in transformers. Calling it again changes nothing.
 
-    From then on, a model that gets this setting and has no experts that it applies to gives a warning.
+    From then on, a model that gets this setting and has no experts that it applies to gives a warning, and a
+    checkpoint that was saved after `quantize_experts` loads.
     """
     try:
-        from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
+        from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
     except ImportError as error:
         raise ImportError("register() needs transformers 5.17 or later: pip install -U transformers") from error
+    from . import _quantize  # noqa: F401
     from ._no_effect import watch_models
 
     options = inspect.signature(use_experts_implementation).parameters
     known = ("experts_class", "experts_interface", *FLAGS)
     unknown = {name: option.default for name, option in options.items() if name not in known}
-    ExpertsInterface.register(NAME, functools.partial(_unless_flagged, unknown) if unknown else experts_forward)
+    for registry in (ALL_EXPERTS_FUNCTIONS, ALL_FP8_EXPERTS_FUNCTIONS):
+        registry.register(NAME, functools.partial(_unless_flagged, registry, unknown) if unknown else experts_forward)
     watch_models()
 
 
-def _unless_flagged(defaults: dict[str, Any], experts: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _unless_flagged(registry: Any, defaults: dict[str, Any], experts: Any, *args: Any, **kwargs: Any) -> Tensor:
     """`experts_forward` on a transformers with flags that we do not know. It needs them all at their `defaults`."""
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-
     flags = [
         name for name, default in defaults.items() if not hasattr(experts, name) or getattr(experts, name) != default
     ]
@@ -45,7 +48,7 @@ def _unless_flagged(defaults: dict[str, Any], experts: Any, *args: Any, **kwargs
         "It runs on transformers' grouped_mm.",
         stacklevel=1,
     )
-    return ALL_EXPERTS_FUNCTIONS["grouped_mm"](experts, *args, **kwargs)
+    return registry["grouped_mm"](experts, *args, **kwargs)
 
 
 def keep_mxfp4(config: Any) -> Any:
@@ -68,3 +71,44 @@ def keep_mxfp4(config: Any) -> Any:
     config = copy.deepcopy(config)
     config.quantization_config = {**quantization, "quant_method": METHOD}
     return config
+
+
+def keep_packed(config: Any) -> Any:
+    """Returns a copy of a compressed-tensors checkpoint's `config`, for `from_pretrained(..., config=...)`.
+
+    The model loaded with it keeps its experts in FP8 or INT4, as the checkpoint stores them, and runs them on our
+    kernels. Its other quantised layers are expanded.
+    """
+    if not hasattr(config, "get_text_config"):
+        raise ValueError(f"config: expected a transformers config, got {type(config).__name__}")
+    register()
+    from ._compressed import METHOD
+
+    config = copy.deepcopy(config)
+    owner = config if getattr(config, "quantization_config", None) else config.get_text_config(decoder=True)
+    quantization = getattr(owner, "quantization_config", None) or {}
+    quantization = quantization.to_dict() if hasattr(quantization, "to_dict") else quantization
+    method = quantization.get("quant_method")
+    if method not in ("compressed-tensors", METHOD):
+        raise ValueError(
+            f"config: expected the quant_method 'compressed-tensors' in its quantization_config, got {method!r}"
+        )
+    check_config(quantization)
+    config.quantization_config = {**quantization, "quant_method": METHOD}
+    return config
+
+
+def quantize_experts(model: Any, format: str, **options: Any) -> Any:
+    """Quantises the routed experts of a loaded `model` in place, and returns it. They then run on our kernels.
+
+    Args:
+        format: "fp8", "int4" or "mxfp4".
+        options: the keywords of `quantize_fp8` or `quantize_int4`.
+    """
+    if not hasattr(model, "set_experts_implementation"):
+        raise ValueError(f"model: expected a transformers model, got {type(model).__name__}")
+    register()
+    from ._quantize import quantize_in_place
+
+    quantize_in_place(model, format, options)
+    return model
