@@ -18,8 +18,8 @@ FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: x * x * (x > 0),
 }
 
-# A name in FORMULAS, a callable, or (alpha, limit) for the clamped SwiGLU.
-Activation = Union[str, Callable[[Tensor], Tensor], tuple[float, float]]
+# A name in FORMULAS, a callable, or (alpha, limit, offset) for the clamped SwiGLU.
+Activation = Union[str, Callable[[Tensor], Tensor], tuple[float, ...]]
 
 
 def activate(preact: Tensor, function: Activation, gate: str | None) -> Tensor:
@@ -30,10 +30,10 @@ def activate(preact: Tensor, function: Activation, gate: str | None) -> Tensor:
     gated, up = (preact[:, ::2], preact[:, 1::2]) if gate == "interleaved" else (preact[:, :half], preact[:, half:])
     if callable(function):
         return function(gated) * up
-    alpha, limit = function
+    alpha, limit, offset = (*function, 1.0)[:3]
     gated = torch.where(gated > limit, limit, gated)
     up = torch.where(up.abs() > limit, limit * up.detach().sign(), up)
-    return (up + 1) * gated / (1 + torch.exp(-alpha * gated))
+    return (up + offset) * gated / (1 + torch.exp(-alpha * gated))
 
 
 def routed_experts(

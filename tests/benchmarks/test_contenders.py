@@ -40,7 +40,11 @@ def baseline(tmp_path_factory):
         del sys.modules[name]
 
 
-@pytest.mark.parametrize("name", [*_contenders.OURS, *_contenders.PEERS])
+def marked(name):
+    return pytest.param(name, marks=[pytest.mark.transformers] if name == "transformers" else [])
+
+
+@pytest.mark.parametrize("name", [*_contenders.OURS, *map(marked, _contenders.PEERS)])
 def test_every_gradient_of_a_contender_matches_float32(name):
     if name.startswith(("transformers", "sonicmoe")):
         pytest.importorskip(name.removesuffix("-layer"))

@@ -77,7 +77,8 @@ def test_no_public_operation_is_left_out():
         for name in package.__all__
         if inspect.isfunction(getattr(package, name))
     }
-    not_of_tokens = {"megablocks.get_load_balancing_loss", "functional.quantize_mxfp4", "functional.dequantize_mxfp4"}
+    not_of_tokens = {f"functional.{de}quantize_{format}" for de in ("", "de") for format in ("fp8", "int4", "mxfp4")}
+    not_of_tokens |= {"megablocks.get_load_balancing_loss"}
     assert public - set(CALLS) == not_of_tokens
 
 

@@ -46,7 +46,7 @@ def make_layer(
 def formula(*args, activation="silu", **options):
     """`moe_experts` in float64."""
     if isinstance(activation, ClampedSwiGLU):
-        activation = (activation.alpha, activation.limit)
+        activation = (activation.alpha, activation.limit, activation.offset)
     return routed_experts(*args, activation=activation, **options)
 
 

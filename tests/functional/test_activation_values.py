@@ -21,6 +21,8 @@ FORMULAS = {
     "relu2": lambda x: x * x * (x > 0),
     "clamped": lambda x: x.clamp(max=LIMIT) / (1 + (-ALPHA * x.clamp(max=LIMIT)).exp()),
 }
+OFFSETS = {"clamped": 1.0, "clamped-no-offset": 0.0}
+FORMULAS["clamped-no-offset"] = FORMULAS["clamped"]
 # A few roundings of the value, and float32's error where the terms of a slope cancel.
 RELATIVE, ABSOLUTE = {torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}, 1e-5
 
@@ -28,7 +30,7 @@ CASES = [
     (name, gate)
     for name in FORMULAS
     for gate in (None, "concatenated", "interleaved", "separate")
-    if gate or name != "clamped"
+    if gate or name not in OFFSETS
 ]
 every_case = pytest.mark.parametrize(("name", "gate"), CASES)
 
@@ -43,7 +45,7 @@ def points(tokens, dtype, device):
 def formula(name, gate, x):
     """[T, 2F] in float64: the activation, then zeros."""
     gates, ups = x.double().chunk(2, 1)
-    factor = 1 if gate is None else ups.clamp(-LIMIT, LIMIT) + 1 if name == "clamped" else ups
+    factor = 1 if gate is None else ups.clamp(-LIMIT, LIMIT) + OFFSETS[name] if name in OFFSETS else ups
     return torch.cat([FORMULAS[name](gates) * factor, torch.zeros_like(ups)], 1)
 
 
@@ -55,7 +57,7 @@ def experts(name, gate, x, store=torch.clone):
     weights.update(w_down=gates.T, **({"w_gate": gates} if gate == "separate" else {}))
     weights = {key: store(weight.expand(2, -1, -1).contiguous()) for key, weight in weights.items()}
     ids = torch.arange(len(x), device=x.device)[:, None] % 2
-    activation = ClampedSwiGLU(ALPHA, LIMIT) if name == "clamped" else name
+    activation = ClampedSwiGLU(ALPHA, LIMIT, OFFSETS[name]) if name in OFFSETS else name
     options = {"activation": activation, "gate": None if gate == "separate" else gate}
     return moe_experts(x, ids, torch.ones_like(ids, dtype=torch.float32), **weights, **options)
 

@@ -305,22 +305,13 @@ def test_mxfp4_under_autocast_and_with_batch_dimensions(device):
     assert torch.equal(out, layer(*inputs).unflatten(0, (2, 3)))
 
 
-def test_mxfp4_refuses_a_gradient(device):
-    layer = Layer(device, "mxfp4")
-    x, ids, weights = layer.inputs(3)
-    out = layer(x.requires_grad_(), ids, weights)
-    with pytest.raises(RuntimeError, match="no gradient through MXFP4"):
-        out.sum().backward()
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda layer: {"w_down": dequantize_mxfp4(layer.w_down)}, "w_down: expected an MXFP4Weight"),
-        (lambda layer: {"w_up": dequantize_mxfp4(layer.w_up)}, "w_down: expected a tensor, got MXFP4Weight"),
+        (lambda layer: {"w_up": dequantize_mxfp4(layer.w_up)}, "w_down: expected a tensor, as w_up is one"),
         (lambda layer: {"w_down": layer.w_up}, r"w_down: expected shape \[6, 128, 320\]"),
         (lambda layer: {"w_down": layer.w_down.to("meta")}, "w_down: expected a tensor on cpu"),
-        (lambda layer: {"activation": torch.tanh}, "activation: MXFP4 weights expect"),
     ],
 )
 def test_bad_mxfp4_arguments(change, message):

@@ -1,4 +1,4 @@
-"""The MXFP4 weight type, and conversion to and from it. test_inference.py has the layer on such weights."""
+"""The MXFP4 weight type, and conversion to and from it. test_packed_experts.py has the layer on such weights."""
 
 import pytest
 import torch
@@ -24,6 +24,7 @@ def test_dequantize_follows_the_format(device):
     assert dequantize_mxfp4(every_byte_at([255], device)).isnan().all()
 
 
+@pytest.mark.transformers
 def test_dequantize_equals_transformers_bit_for_bit():
     theirs = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors
     weight = every_byte_at(list(range(255)), "cpu")

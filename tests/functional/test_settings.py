@@ -41,12 +41,14 @@ def assert_invariant(function, *by_token, trains=True):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
-@pytest.mark.parametrize("kind", ["rows", "columns", "mxfp4", "mxfp4 in float16", "float32", "odd", "callable"])
+@pytest.mark.parametrize(
+    "kind", ["rows", "columns", "fp8", "int4", "mxfp4", "mxfp4 in float16", "float32", "odd", "callable"]
+)
 def test_a_token_has_the_same_bits_in_any_batch(kind, backend):
     dtype = {"float32": torch.float32, "mxfp4 in float16": torch.float16}.get(kind, torch.bfloat16)
     hidden = 321 if kind == "odd" else 320
     layer = make_layer("cuda", TOKENS, hidden, 192, experts=16, top_k=4, dtype=dtype, biased=True)
-    change = column_major if kind == "columns" else quantize_mxfp4 if "mxfp4" in kind else torch.clone
+    change = column_major if kind == "columns" else getattr(functional, f"quantize_{kind.split()[0]}", torch.clone)
     layer.update(w_up=change(layer["w_up"]), w_down=change(layer["w_down"]))
     layer["activation"] = torch.tanh if kind == "callable" else "silu"
     by_token = [layer.pop(name) for name in ("x", "expert_ids", "expert_weights")]

@@ -9,6 +9,8 @@ from examples import gpt_oss_decode
 from tests.checks import skip_interpreted
 from tests.gpt_oss.oracle import assert_float32_close
 
+pytestmark = pytest.mark.transformers
+
 TOLERANCE = 5e-5
 
 

@@ -8,7 +8,15 @@ import torch
 
 from megablocks.integrations.transformers import keep_mxfp4
 from tests.checks import assert_rows_close
-from tests.small_models import random_tokens, runs_our_experts, small_model, transformers, write_mxfp4_checkpoint
+from tests.small_models import (
+    assert_same_results,
+    logits_and_gradients,
+    random_tokens,
+    runs_our_experts,
+    small_model,
+    transformers,
+    write_mxfp4_checkpoint,
+)
 
 pytestmark = pytest.mark.transformers
 
@@ -99,12 +107,13 @@ def test_saves_an_ordinary_checkpoint(tmp_path):
     )
 
 
-def test_backward_is_refused(tmp_path):
-    write_mxfp4_checkpoint(tmp_path, layers=1)
-    tokens = random_tokens("cpu")
-    loss = load(tmp_path, "cpu")(tokens, labels=tokens).loss
-    with pytest.raises(RuntimeError, match="MXFP4"):
-        loss.backward()
+def test_the_rest_of_the_model_trains(device, tmp_path):
+    expanded, _ = write_mxfp4_checkpoint(tmp_path, layers=1)
+    model, tokens = load(tmp_path, device), random_tokens(device)
+    for name in ("gate_up_proj", "down_proj"):
+        getattr(expanded.model.layers[0].mlp.experts, name).requires_grad_(False)
+    assert model.hf_quantizer.is_trainable
+    assert_same_results(logits_and_gradients(model, tokens), logits_and_gradients(expanded.to(device), tokens), 1e-4)
 
 
 def test_the_given_config_is_unchanged(tmp_path):
