@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 import statistics
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ._contenders import dense_products, ours
-from ._timing import Call, launches, take_turns
+from ._timing import Call, capture, launches, print_table, take_turns
 from ._workload import Shape, Workload
 
 _STEPS = 7
@@ -18,7 +19,7 @@ def breakdown(work: Workload, bandwidth: float) -> list[dict[str, Any]]:
     cublas = take_turns(dense_products(work), rounds=3)
     stages, rows = _stages(work.shape), []
     for kernel, seconds, idle in _launches(ours(work).step):
-        short_name = re.split(r"[<(]", kernel.replace("(anonymous namespace)", ""))[0].split("::")[-1]
+        short_name = _short_name(kernel)
         row = {"launch": short_name, "seconds": seconds, "idle": idle, "cublas": None, "memory": None, "floor": None}
         for pattern, pending in stages.items():
             if pattern in short_name and pending:
@@ -27,6 +28,22 @@ def breakdown(work: Workload, bandwidth: float) -> list[dict[str, Any]]:
                 row.update(launch=name, cublas=cublas.get(name), memory=memory, floor=max(memory, cublas.get(name, 0)))
         rows.append(row)
     return rows
+
+
+def print_launches(contenders: Mapping[str, Sequence[Call]], title: str) -> None:
+    """Each launch's mean over a contender's calls, which launch the same kernels, replayed from one CUDA graph."""
+    rows = []
+    for name, calls in contenders.items():
+        found = _launches(capture(calls).replay)
+        count = len(found) // len(calls)
+        for index in range(count):
+            kernels, *times = zip(*found[index::count])
+            rows.append([name, _short_name(kernels[0]), *(1e6 * statistics.mean(each) for each in times)])
+    print_table(["", "launch", "µs", "idle µs"], rows, title=title)
+
+
+def _short_name(kernel: str) -> str:
+    return re.split(r"[<(]", kernel.replace("(anonymous namespace)", ""))[0].split("::")[-1]
 
 
 def _stages(shape: Shape) -> dict[str, list[tuple[str, int]]]:

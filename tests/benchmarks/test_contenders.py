@@ -9,7 +9,19 @@ import pytest
 import torch
 
 import megablocks
-from benchmarks import _baseline, _contenders, _timing, _workload, decode, host, sweep, training
+from benchmarks import (
+    _baseline,
+    _breakdown,
+    _contenders,
+    _formats,
+    _timing,
+    _workload,
+    decode,
+    frozen,
+    host,
+    sweep,
+    training,
+)
 from benchmarks._workload import Shape, Workload, compare
 
 SHAPE = Shape(133, 64, 32, 8, 2)
@@ -25,7 +37,7 @@ def small_and_untimed(monkeypatch, device):
             monkeypatch.setattr(_timing, timer, lambda contenders, **options: dict.fromkeys(contenders, 1.0))
         monkeypatch.setattr(_timing, "wall_time", lambda call: float(bool(call())))
         monkeypatch.setattr(_timing, "launches", lambda call, repeats: [call()] * repeats)
-        monkeypatch.setattr(_timing, "start_counting_memory", lambda: lambda statistic: 0)
+        monkeypatch.setattr(_timing, "start_counting_memory", lambda: lambda statistic: 1)
 
 
 @pytest.fixture(scope="module")
@@ -87,14 +99,44 @@ def test_host_time_of_two_builds(baseline):
 
 @on_cpu
 @pytest.mark.parametrize(
-    "storage, others", [("bfloat16", ["dmoe", "dmoe, baseline", "grouped-mm"]), ("mxfp4", ["ours, bfloat16"])]
+    "weights, others", [("bfloat16", ["grouped-mm"]), ("mxfp4", ["mxfp4", "mxfp4, baseline", "mxfp4, batch-invariant"])]
 )
 @torch.no_grad()
-def test_decoding_layers_match_float32(baseline, storage, others):
+def test_decoding_layers_match_float32(baseline, weights, others):
     arguments = argparse.Namespace(tokens=[3], rounds=1, no_peer=False, dmoe=True, invariant=True, baseline=baseline)
-    rows = list(decode.measure(Workload(SHAPE, "router"), storage, 1e12, arguments))
-    assert {row[0] for row in rows} == {"ours", "ours, baseline", decode.INVARIANT, *others}
+    arguments.weights, arguments.host, work = [weights], True, Workload(SHAPE, "router")
+    rows = list(decode.measure(work, decode.build_layers(work, arguments), 1e12, arguments))
+    always = ["bfloat16", "bfloat16, baseline", "bfloat16, batch-invariant", "dmoe", "dmoe, baseline"]
+    assert {row[0] for row in rows} == {*always, *others}
     assert all(len(row) == len(decode.HEADER) and 0 < row[-1] < 100 * training.TOLERANCE for row in rows)
+
+
+@pytest.fixture
+def as_if_on_a_gpu(monkeypatch, device):
+    if device.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(_timing, "print_environment", lambda: None)
+        monkeypatch.setattr(_timing, "copy_bandwidth", lambda: 1e12)
+        monkeypatch.setattr(_breakdown, "capture", lambda calls: argparse.Namespace(replay=calls))
+        monkeypatch.setattr(_breakdown, "_launches", lambda calls: [("void a::b<1>(c)", 1, 0) for _ in calls])
+
+
+@pytest.mark.parametrize("weights", [["mxfp4", "int4", "fp8"], ["fp8-precision"]], ids=["exact", "precision"])
+@pytest.mark.parametrize("benchmark_module", [decode, frozen], ids=["decode", "frozen"])
+def test_each_format_is_timed_and_broken_down(as_if_on_a_gpu, benchmark_module, weights, capsys):
+    """The benchmark exits with an error when a result is too far from float32."""
+    benchmark_module.main(["--shapes=8,256,128,4,2", "--tokens=40", "--rounds=1", "--breakdown", "--weights", *weights])
+    tables = capsys.readouterr().out.split("\n\n")[-2:]
+    for table in tables:
+        assert {line.split()[1] for line in table.splitlines() if line.startswith("| ")} > {"bfloat16", *weights}
+
+
+@on_cpu
+@pytest.mark.parametrize("benchmark_module", [decode, frozen], ids=["decode", "frozen"])
+def test_a_wrong_format_fails_the_benchmark(as_if_on_a_gpu, benchmark_module, monkeypatch):
+    monkeypatch.setitem(_formats.FORMATS, "int4", ("int4", {"activation": "relu2"}))
+    with pytest.raises(SystemExit, match="Too far from float32 in some row: int4 on"):
+        benchmark_module.main(["--shapes=8,64,32,4,2", "--tokens=40", "--weights=int4"])
 
 
 def test_sweep_compares_like_with_like():
