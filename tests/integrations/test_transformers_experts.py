@@ -249,7 +249,9 @@ def model_experts(model, name):
         ("openai_privacy_filter", "OpenAIPrivacyFilterExperts", True),
         ("minimax_m3_vl", "MiniMaxM3VLExperts", True),
         ("nemotron_h", "NemotronHExperts", True),
-        ("deepseek_v4", "DeepseekV4Experts", False),
+        ("deepseek_v4", "DeepseekV4Experts", True),
+        ("glm5_next", "Glm5NextTextExperts", True),
+        ("hy_v4", "HYV4Experts", True),
     ],
 )
 def test_gate_functions_of_real_models(device, model, name, fused):

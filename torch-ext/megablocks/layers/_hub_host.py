@@ -30,6 +30,8 @@ def must_be_called(module: Any) -> bool:
     # accelerate replaces every `forward` of a model on several devices. Without offloading it only moves the inputs.
     replaced = "forward" in module.__dict__ and getattr(getattr(module, "_hf_hook", None), "offload", True)
     replaced = replaced or type(module).__call__ is not nn.Module.__call__
+    if hasattr(module, "down_scales"):  # packed by `quantize_experts`, and so without the weights' usual names
+        return True
     return replaced or has_hooks(module) or len(module._modules) > 0 or departure_from_gpt_oss(module) is not None
 
 

@@ -69,22 +69,31 @@ _SILU = Function.SILU.value
 
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Stands in for the `forward` of the experts module `self`: [T, H], [T, K], [T, K] to [T, H]."""
+    return run_module(self, read_weights(self), hidden_states, top_k_index, top_k_weights)
+
+
+def run_module(
+    self: Any, matrices: tuple[Any, Any], hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """The module with `matrices` as its `w_up` and `w_down`."""
     if not getattr(self, "has_post_expert_norm", False):  # transformers 5.17 has no such flag
-        return _weighted_sum(self, hidden_states, top_k_index, top_k_weights)
+        return _weighted_sum(self, matrices, hidden_states, top_k_index, top_k_weights)
     # The norm acts on each slot's result, before its weight. So each slot goes in as a token, with one choice.
     tokens, top_k = top_k_index.shape
     ids = top_k_index.reshape(-1, 1)
     ones = torch.ones_like(ids, dtype=hidden_states.dtype)
-    rows = _weighted_sum(self, hidden_states.repeat_interleave(top_k, 0), ids, ones)
+    rows = _weighted_sum(self, matrices, hidden_states.repeat_interleave(top_k, 0), ids, ones)
     # A skipped slot's row is zero, but its norm need not be.
-    valid_ids = top_k_index.clamp(0, read_weights(self)[1].shape[0] - 1)
+    valid_ids = top_k_index.clamp(0, matrices[1].shape[0] - 1)
     weights = top_k_weights.masked_fill(valid_ids != top_k_index, 0)
     rows = self._apply_post_expert_norm(rows, valid_ids.flatten()).unflatten(0, (tokens, top_k))
     return (rows * weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
-def _weighted_sum(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    w_up, w_down = read_weights(self)
+def _weighted_sum(
+    self: Any, matrices: tuple[Any, Any], hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    w_up, w_down = matrices
     dtype = w_up.dtype if isinstance(w_up, Tensor) else hidden_states.dtype
     up_bias = down_bias = None
     if self.has_bias:

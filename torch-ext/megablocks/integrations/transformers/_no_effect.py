@@ -83,7 +83,7 @@ def _check_packed_experts(model: Any) -> None:
 
 def _warn_if_unused(model: Any) -> None:
     for module in model.modules():
-        if (has_experts_interface(module) and _is_set_to_us(module)) or type(module).__name__ == "MXFP4Experts":
+        if has_experts_interface(module) and _is_set_to_us(module):
             return
     warnings.warn(
         f'experts_implementation="{NAME}" has no effect on {type(model).__name__}: none of its modules runs through '

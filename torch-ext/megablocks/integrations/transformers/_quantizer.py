@@ -49,6 +49,7 @@ class ExpertsQuantizer(HfQuantizer):
     """Loads checkpoints that are quantised already. A subclass makes room for their tensors before loading."""
 
     requires_calibration = True
+    shardable = False
     quantization_config: Any
 
     def __init__(self, quantization_config: Any, **options: Any) -> None:
@@ -56,7 +57,7 @@ class ExpertsQuantizer(HfQuantizer):
         self.frozen: dict[str, list[str]] = {}  # the names of the parameters that were exchanged, by their module's
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        if getattr(model, "_device_mesh", None) is not None:
+        if not self.shardable and getattr(model, "_device_mesh", None) is not None:
             raise ValueError("distributed_config: expected None, as these packed experts cannot be sharded on loading")
         for name, parameters in self.frozen.items():
             module = model.get_submodule(name)

@@ -59,6 +59,7 @@ def keep_mxfp4(config: Any) -> Any:
     model_type = getattr(config, "model_type", None)
     if model_type != "gpt_oss":
         raise ValueError(f"config: expected a GptOssConfig, got {type(config).__name__}")
+    register()
     from ._mxfp4 import METHOD
 
     quantization = dict(getattr(config, "quantization_config", None) or {})

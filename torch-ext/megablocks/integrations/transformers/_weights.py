@@ -5,6 +5,7 @@ With `p` for a projection's name, such as `gate_up_proj`:
     p                          dense, and transposed if the module says so
     p, p_scale_inv             transformers' FP8Experts: E4M3, or as int8 two E2M1 values a byte
     p or p_packed, p_scale     a compressed-tensors checkpoint's FP8 or INT4, by `keep_packed`
+    p_blocks, p_scales         gpt-oss's MXFP4, by `keep_mxfp4`
     up_values, up_scales       any format, by `quantize_experts`. Likewise `down_`
 
 Packed weights are always [E, out, in].
@@ -21,7 +22,7 @@ from ...backend.mxfp4 import BLOCK
 from ...backend.reference._scaled import FP8_BLOCK
 from ...functional import FP8Weight, INT4Weight, MXFP4Weight
 
-_PACKED_NAMES = frozenset(("down_proj_scale_inv", "down_proj_scale", "down_scales"))
+_PACKED_NAMES = frozenset(("down_proj_scale_inv", "down_proj_scale", "down_proj_scales", "down_scales"))
 _FORMATS: dict[torch.dtype, Any] = {torch.uint8: MXFP4Weight, torch.int32: INT4Weight}  # by the values' dtype
 
 
@@ -61,8 +62,12 @@ def _read_packed(experts: Any, ours: str, theirs: str) -> Any:
     stored = experts._parameters
     if f"{ours}_values" in stored:
         return packed_weight(_frozen(experts, f"{ours}_values"), _frozen(experts, f"{ours}_scales"))
+    if f"{theirs}_blocks" in stored:
+        return MXFP4Weight(_frozen(experts, f"{theirs}_blocks"), _frozen(experts, f"{theirs}_scales"))
     if f"{theirs}_packed" in stored:
         return INT4Weight(_frozen(experts, f"{theirs}_packed"), _frozen(experts, f"{theirs}_scale"))
+    if theirs not in stored:  # as under peft, which adds its adapter to the codes and knows nothing of the scales
+        raise ValueError(f"{theirs}: expected the FP8 codes as they are stored, got a parametrization of them")
     gated = theirs == "gate_up_proj"
     if f"{theirs}_scale" in stored:
         return _fp8(_frozen(experts, theirs), _frozen(experts, f"{theirs}_scale"), gated)

@@ -1,0 +1,406 @@
+"""Packed experts in transformers: `FP8Experts`, `keep_packed` and `quantize_experts`, against `eager` on their values."""
+
+import copy
+import importlib
+import json
+import re
+import types
+
+import pytest
+import torch
+from torch.nn.utils import parametrize
+
+from megablocks import functional
+from megablocks.integrations.transformers import _experts, _weights, keep_packed, quantize_experts, register
+from megablocks.layers import MegaBlocksMoeMLP
+from tests.checks import assert_rows_close
+from tests.integrations.test_transformers_experts import is_fused
+from tests.small_models import (
+    MODELS,
+    assert_same_results,
+    logits_and_gradients,
+    random_tokens,
+    runs_our_experts,
+    small_model,
+    transformers,
+)
+
+fp8 = importlib.import_module("transformers.integrations.finegrained_fp8")
+safetensors = importlib.import_module("safetensors.torch")
+pytestmark = pytest.mark.transformers
+
+AutoModel = transformers.AutoModelForCausalLM
+EXPERT_MATRIX = r"\.experts\.\d+\.\w+\.weight$"
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    register()
+
+
+def wide_model(name, features=128):
+    """With several blocks of scales in each matrix."""
+    sizes = {key: features for key in ("intermediate_size", "moe_intermediate_size") if key in MODELS[name]}
+    return small_model(name, layers=1, **{"hidden_size": 256, "intermediate_size": features, **sizes})
+
+
+def write_checkpoint(path, model, pattern, convert, **config):
+    """In `path` / "packed", with the matrices that match `pattern` as `convert` stores them. Returns them expanded."""
+    model.save_pretrained(path / "dense")
+    dense, packed = safetensors.load_file(path / "dense/model.safetensors"), {}
+    for key, tensor in dense.items():
+        if re.search(pattern, key):
+            stored, dense[key] = convert(tensor * 2 ** torch.linspace(-2, 0, tensor.shape[1]))
+            packed.update({key.removesuffix("weight") + name: each.contiguous() for name, each in stored.items()})
+        else:
+            packed[key] = tensor
+    written = json.loads((path / "dense/config.json").read_text())
+    (path / "packed").mkdir()
+    (path / "packed/config.json").write_text(json.dumps({**written, **config}))
+    safetensors.save_file(packed, path / "packed/model.safetensors", {"format": "pt"})
+    safetensors.save_file({k: v.contiguous() for k, v in dense.items()}, path / "dense/new", {"format": "pt"})
+    (path / "dense/new").replace(path / "dense/model.safetensors")
+    return AutoModel.from_pretrained(path / "dense", experts_implementation="eager")
+
+
+def load(path, keep=False, **options):
+    if keep:
+        options["config"] = keep_packed(transformers.AutoConfig.from_pretrained(path))
+    model, report = AutoModel.from_pretrained(path, output_loading_info=True, **{"dtype": torch.float32, **options})
+    assert not any(report.values())
+    return model
+
+
+def experts_of(model):
+    return model.model.layers[0].mlp.experts
+
+
+def assert_acts_like(model, expanded, device, kind):
+    """It holds weights of this `kind`, generates the same tokens, and gives the rest of the model the same gradients."""
+    model, expanded, prompt = model.to(device).eval(), expanded.to(device).eval(), random_tokens(device, 5)
+    assert all(isinstance(weight, kind) for weight in _weights.read_weights(experts_of(model)))
+    options = {"max_new_tokens": 3, "do_sample": False, "attention_mask": torch.ones_like(prompt)}
+    tokens = model.generate(prompt, **options)
+    assert tokens.tolist() == expanded.generate(prompt, **options).tolist()
+    for name in _weights.projections(experts_of(expanded)).values():
+        getattr(experts_of(expanded), name).requires_grad_(False)
+    with runs_our_experts():
+        actual = logits_and_gradients(model, tokens)
+    assert_same_results(actual, logits_and_gradients(expanded, tokens), 1e-4)
+
+
+def assert_same_tensors(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(*(each.cpu().flatten().view(torch.uint8) for each in (actual[name], tensor))), name
+
+
+def assert_saves_and_loads(model, path, **options):
+    model.save_pretrained(path)
+    assert_same_tensors(load(path, **options).state_dict(), model.state_dict())
+
+
+def assert_compiles_whole(model):
+    experts, hidden = experts_of(model), model.config.hidden_size
+    arguments = torch.randn(5, hidden), torch.randint(8, (5, 2)), torch.rand(5, 2)
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert torch.equal(torch.compile(experts, fullgraph=True, backend="eager")(*arguments), experts(*arguments))
+
+
+# transformers' FP8Experts
+
+
+@pytest.fixture
+def fp8_anywhere(monkeypatch):
+    """Without a GPU, transformers would expand the checkpoint."""
+    pytest.importorskip("accelerate")
+    quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
+    monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
+
+
+def write_fp8_checkpoint(path, name="qwen3_moe", features=256, block=(128, 128), scale_fmt="float", fp4=False):
+    """Only the experts are quantised: transformers' FP8 linear layers need kernels from the Hub."""
+    owner = types.SimpleNamespace(
+        quantization_config=types.SimpleNamespace(weight_block_size=block, scale_fmt=scale_fmt)
+    )
+
+    def convert(matrix):
+        if fp4:
+            weight = functional.quantize_mxfp4(matrix[None])
+            values, scales = weight.blocks[0].flatten(1).view(torch.int8), weight.scales[0].view(torch.float8_e8m0fnu)
+            scales = scales if scale_fmt == "ue8m0" else scales.float()
+        else:
+            rows, columns = matrix.shape
+            matrix = torch.nn.functional.pad(matrix, (0, -columns % block[1], 0, -rows % block[0])) if block else matrix
+            values, scales = fp8.Fp8Quantize(owner).convert({"w": matrix}).values()
+        expanded = fp8.Fp8Dequantize(owner)._dequantize_one(values, scales, torch.float32)
+        if not fp4:
+            values, expanded = values[:rows, :columns], expanded[:rows, :columns]
+        return {"weight": values, "weight_scale_inv": scales}, expanded
+
+    model = wide_model(name, features)
+    dense = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    config = {
+        "quant_method": "fp8",
+        "weight_block_size": block,
+        "scale_fmt": scale_fmt,
+        "modules_to_not_convert": dense,
+    }
+    options = {"expert_dtype": "fp4"} if fp4 else {}  # 5.17 reads it from the model's config, and 5.27 from this one
+    config.update(options)
+    return write_checkpoint(path, model, EXPERT_MATRIX, convert, quantization_config=config, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"name": "deepseek_v3", "scale_fmt": "ue8m0"}, {"block": None}, {"fp4": True, "scale_fmt": "ue8m0"}],
+    ids=["blocks", "exponents", "matrices", "fp4"],
+)
+def test_fp8_experts(device, tmp_path, fp8_anywhere, options):
+    expanded = write_fp8_checkpoint(tmp_path, **options)
+    model = load(tmp_path / "packed", experts_implementation="megablocks")
+    assert isinstance(experts_of(model), fp8.FP8Experts) and is_fused(experts_of(model))
+    if "block" not in options:  # transformers drops a scale's dimensions of size one on saving, and cannot load that
+        assert_saves_and_loads(model, tmp_path / "saved", experts_implementation="megablocks")
+    assert_acts_like(model, expanded, device, functional.MXFP4Weight if "fp4" in options else functional.FP8Weight)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"block": (64, 64)}, r"weight_block_size: expected \[128, 128\]"),
+        ({"features": 192}, "expert width that is a multiple of 128, got 192"),
+        ({"features": 64}, "expert width that is a multiple of 128, got 64"),
+        ({"fp4": True}, "expected the scale_fmt 'ue8m0'"),
+    ],
+    ids=["blocks", "partial", "narrow", "fp4"],
+)
+def test_fp8_experts_that_cannot_run_are_refused_on_loading(tmp_path, fp8_anywhere, options, message):
+    write_fp8_checkpoint(tmp_path, **options)
+    message = rf"cannot run model\.layers\.0\.mlp\.experts: .*{message}"
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path / "packed", experts_implementation="megablocks")
+    model = AutoModel.from_pretrained(tmp_path / "packed", experts_implementation="eager")
+    with pytest.raises(ValueError, match=message):
+        model.set_experts_implementation("megablocks")
+
+
+@pytest.mark.parametrize(
+    "attributes, fused",
+    [
+        ({"limit": 0.5}, True),
+        ({"limit": 0.5, "swiglu_limit": 0.5, "swiglu_alpha": 1.3}, True),
+        ({"limit": 0.5, "act_fn": torch.nn.GELU()}, False),
+        ({"limit": 0.5, "limit_after_act": True}, False),
+        ({"gate_softcap": 0.5, "up_softcap": 0.7}, False),
+    ],
+    ids=["deepseek-v4", "gpt-oss", "gelu", "after", "softcap"],
+)
+def test_the_gates_of_fp8_experts(tmp_path, fp8_anywhere, attributes, fused):
+    dense = experts_of(write_fp8_checkpoint(tmp_path))
+    model = load(tmp_path / "packed", experts_implementation="megablocks")
+    experts, arguments = experts_of(model), (torch.randn(9, 256), torch.randint(8, (9, 2)), torch.rand(9, 2))
+    for name, value in attributes.items():
+        setattr(experts, name, value)
+    assert is_fused(experts) == fused
+    dense._apply_gate = experts._apply_gate
+    dense.config._experts_implementation = "batched_mm"
+    assert_rows_close(experts(*arguments), dense(*arguments))
+    if attributes == {"limit": 0.5}:
+        assert_compiles_whole(model)
+
+
+def test_an_adapter_on_fp8_codes_is_refused(tmp_path, fp8_anywhere):
+    write_fp8_checkpoint(tmp_path)
+    model = load(tmp_path / "packed", experts_implementation="megablocks")
+    parametrize.register_parametrization(experts_of(model), "down_proj", torch.nn.Identity())
+    with pytest.raises(ValueError, match=r"down_proj: .* got a parametrization"):
+        model(random_tokens("cpu"))
+
+
+# keep_packed
+
+
+def write_compressed_checkpoint(path, scheme, name="qwen3_moe", features=128, pattern=EXPERT_MATRIX, **options):
+    compressed = importlib.import_module("tests.compressed")
+    scheme, model = compressed.weight_scheme(scheme, **options), wide_model(name, features)
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    ignore = [name for name in linear if not re.search(pattern, f"{name}.weight")]
+    scheme.targets = ["Linear", "re:.*experts.*"]
+    config = compressed.library.quantization.QuantizationConfig(
+        config_groups={"group_0": scheme}, format=scheme.format, quantization_status="compressed", ignore=ignore
+    )
+    expanded = write_checkpoint(path, model, pattern, lambda matrix: compressed.compress(matrix, scheme))
+    compressed.library.compressors.ModelCompressor(config).update_config(path / "packed")
+    return expanded
+
+
+@pytest.mark.parametrize(
+    "scheme, options",
+    [
+        ("int4-32", {"name": "deepseek_v3"}),
+        ("int4-128", {"name": "mixtral", "pattern": rf"{EXPERT_MATRIX}|self_attn.*proj"}),
+        ("fp8-block", {"pattern": rf"{EXPERT_MATRIX}|self_attn.*proj"}),
+        ("fp8-channel", {"features": 72}),
+        ("fp8-tensor", {"name": "olmoe", "pattern": rf"{EXPERT_MATRIX}|self_attn.*proj"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_keep_packed(device, tmp_path, scheme, options):
+    expanded = write_compressed_checkpoint(tmp_path, scheme, **options)
+    model = load(tmp_path / "packed", keep=True)
+    assert_saves_and_loads(model, tmp_path / "saved", keep=True)
+    first, saved = (safetensors.load_file(tmp_path / name / "model.safetensors") for name in ("packed", "saved"))
+    assert_same_tensors(*({key: each[key] for key in each if ".experts." in key} for each in (saved, first)))
+    assert_acts_like(model, expanded, device, functional.INT4Weight if "int4" in scheme else functional.FP8Weight)
+
+
+@pytest.mark.parametrize("scheme", ["int4-32", "fp8-channel"])
+def test_what_keep_packed_saves_loads_without_us(tmp_path, scheme):
+    expanded = write_compressed_checkpoint(tmp_path, scheme, pattern=rf"{EXPERT_MATRIX}|self_attn.*proj")
+    model = load(tmp_path / "packed", keep=True)
+    assert_compiles_whole(model)
+    model.save_pretrained(tmp_path / "saved")
+    theirs = AutoModel.from_pretrained(tmp_path / "saved", experts_implementation="eager")
+    for name, value in expanded.state_dict().items():
+        assert_rows_close(theirs.state_dict()[name], value, 5e-3, name)  # it expands FP8 to bfloat16
+
+
+@pytest.mark.parametrize("scheme", ["int4-32", "fp8-block"])
+def test_keep_packed_in_bfloat16_keeps_the_scales_dtype(device, tmp_path, scheme):
+    expanded = experts_of(write_compressed_checkpoint(tmp_path, scheme)).to(device)
+    experts = experts_of(load(tmp_path / "packed", keep=True, dtype=torch.bfloat16, device_map=device))
+    assert all(weight.scales.dtype == torch.float32 for weight in _weights.read_weights(experts))
+    x, ids, weights = (each.to(device) for each in (torch.randn(9, 256), torch.randint(8, (9, 2)), torch.rand(9, 2)))
+    assert_rows_close(experts(x.bfloat16(), ids, weights), expanded(x.bfloat16().float(), ids, weights), 2e-2)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"num_bits": 8}, r"\(type, num_bits\), got \('int', 8\)"),
+        ({"type": "float"}, r"\(type, num_bits\), got \('float', 4\)"),
+        ({"symmetric": False}, "symmetric, got False"),
+        ({"group_size": 16}, "32 or 64 or 128 for group_0.weights.group_size, got 16"),
+        ({"strategy": "channel"}, "strategy, got 'channel'"),
+        ({"actorder": "group"}, "actorder, got 'group'"),
+        ({"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [64, 64]}, r"got \[64, 64\]"),
+        ({"format": "marlin-24"}, "format, got 'marlin-24'"),
+        ({"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        ({"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"quantization_status": "frozen"}, "quantization_status, got 'frozen'"),
+        ({"quant_method": "fp8"}, "'compressed-tensors' in its quantization_config, got 'fp8'"),
+    ],
+)
+def test_other_schemes_are_refused(change, message):
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, **change}
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+    }
+    quantization.update(change, config_groups={"group_0": {"weights": weights}})
+    with pytest.raises(ValueError, match=message):
+        keep_packed(transformers.Qwen3MoeConfig(quantization_config=quantization))
+
+
+@pytest.mark.parametrize(
+    "scheme, options, message",
+    [
+        ("int4-32", {"pattern": r"\.experts\.[0-6]\.\w+\.weight$"}, "expected all 16 of its matrices to be quantised"),
+        ("int4-32", {"pattern": r"\.experts\.\d\.down_proj"}, "gate_up_proj: expected all 16 .* got 0"),
+        ("int4-32", {"pattern": "self_attn.*proj"}, "expected quantised experts"),
+        ("fp8-block", {"features": 192}, "expert width that is a multiple of 128, got 192"),
+        ("fp8-block", {"features": 64}, "expert width that is a multiple of 128, got 64"),
+    ],
+    ids=["some experts", "one projection", "no experts", "partial", "narrow"],
+)
+def test_checkpoints_that_cannot_stay_packed_are_refused(tmp_path, scheme, options, message):
+    write_compressed_checkpoint(tmp_path, scheme, **options)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path / "packed", keep=True)
+
+
+# quantize_experts
+
+
+@pytest.mark.parametrize(
+    "name, format, options",
+    [
+        ("mixtral", "fp8", {}),
+        ("qwen3_moe", "fp8", {"scaling": "row", "scale_dtype": torch.float8_e8m0fnu}),
+        ("deepseek_v3", "int4", {"group_size": 64}),
+        ("gpt_oss", "int4", {}),
+        ("gpt_oss", "mxfp4", {}),
+        *[("ergo", "fp8", {})] * ("ergo" in MODELS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_quantize_experts(device, tmp_path, name, format, options):
+    expanded = small_model(name, device, layers=1)
+    model = copy.deepcopy(expanded)
+    assert quantize_experts(model, format, **options) is model
+    quantize, dequantize = (getattr(functional, f"{verb}_{format}") for verb in ("quantize", "dequantize"))
+    for weight in _weights.read_weights(experts_of(expanded)):
+        packed = quantize(weight, **options)
+        weight.detach().copy_(dequantize(packed, torch.float32))
+    assert_saves_and_loads(model, tmp_path)
+    assert_acts_like(model, expanded, device, type(packed))
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4"])
+def test_a_quantised_bfloat16_model(device, tmp_path, format):
+    model, prompt = quantize_experts(small_model("olmoe", device, torch.bfloat16, 1), format), random_tokens(device, 3)
+    assert_saves_and_loads(model, tmp_path, dtype="auto")
+    model.set_experts_implementation("grouped_mm")  # which cannot read them, and so does not reach them
+    with runs_our_experts():
+        assert model.generate(prompt, max_new_tokens=2, attention_mask=torch.ones_like(prompt)).shape == (2, 5)
+
+
+def test_quantised_experts_compile_and_run_under_the_hubs_layer():
+    model, x = quantize_experts(small_model("gpt_oss", layers=1), "fp8"), torch.randn(2, 3, 64)
+    assert_compiles_whole(model)
+    block = model.model.layers[0].mlp
+    assert_rows_close(MegaBlocksMoeMLP.forward(block, x)[0], block(x)[0])
+
+
+def test_other_weights_can_take_the_place_of_a_modules_own():
+    """What an adapter needs."""
+    dense = small_model("gpt_oss", layers=1)
+    packed = experts_of(quantize_experts(copy.deepcopy(dense), "int4"))
+    arguments = torch.randn(5, 64), torch.randint(8, (5, 2)), torch.rand(5, 2)
+    actual = _experts.run_module(packed, _weights.read_weights(experts_of(dense)), *arguments)
+    assert_rows_close(actual, experts_of(dense)(*arguments))
+
+
+@pytest.mark.parametrize(
+    "format, options, message",
+    [
+        ("nf4", {}, "format: expected one of"),
+        ("fp8", {"group_size": 32}, r"options: expected only .* got \['group_size'\]"),
+        ("int4", {"group_size": 16}, "group_size: expected 32 or 64 or 128"),
+        ("mxfp4", {}, r"layers\.0\.mlp\.experts\.down_proj: .* multiple of 32, got 40"),
+    ],
+)
+def test_a_refusal_leaves_the_model_as_it_was(format, options, message):
+    model = small_model("mixtral", layers=1, intermediate_size=40)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=message):
+        quantize_experts(model, format, **options)
+    assert_same_tensors(model.state_dict(), before)
+    assert not hasattr(model.config, "quantization_config")
+
+
+def test_other_models_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="model: expected a transformers model, got Linear"):
+        quantize_experts(torch.nn.Linear(2, 2), "fp8")
+    with pytest.raises(ValueError, match="experts interface, got a LlamaForCausalLM"), torch.device("meta"):
+        quantize_experts(transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1)), "fp8")
+    model = quantize_experts(small_model("mixtral", layers=1), "int4")
+    with pytest.raises(ValueError, match="expected one that is not quantised"):
+        quantize_experts(model, "fp8")
+    model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "up_scales" not in k})
+    with pytest.raises(ValueError, match=r"expected a tensor for .*experts\.up_scales, got none"):
+        AutoModel.from_pretrained(tmp_path)
