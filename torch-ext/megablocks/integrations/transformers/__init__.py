@@ -1,6 +1,14 @@
 """Runs transformers' Mixture-of-Experts models on our kernels, and converts checkpoints to and from them."""
 
 from ._checkpoint import dmoe_to_transformers, transformers_to_dmoe
-from ._setup import keep_mxfp4, keep_packed, quantize_experts, register
+from ._setup import convert, keep_mxfp4, keep_packed, quantize_experts, register
 
-__all__ = ["dmoe_to_transformers", "keep_mxfp4", "keep_packed", "quantize_experts", "register", "transformers_to_dmoe"]
+__all__ = [
+    "convert",
+    "dmoe_to_transformers",
+    "keep_mxfp4",
+    "keep_packed",
+    "quantize_experts",
+    "register",
+    "transformers_to_dmoe",
+]

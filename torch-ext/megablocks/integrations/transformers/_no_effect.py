@@ -18,6 +18,7 @@ from transformers.quantizers import HfQuantizer
 from ...layers._hub_host import has_experts_interface
 from ._experts import NAME
 from ._weights import check_packed, is_packed
+from ._families import is_converted, our_forward
 
 
 def watch_models() -> None:
@@ -85,8 +86,12 @@ def _warn_if_unused(model: Any) -> None:
     for module in model.modules():
         if has_experts_interface(module) and _is_set_to_us(module):
             return
+    outside = list(filter(our_forward, model.modules()))
+    if any(map(is_converted, outside)):
+        return
+    remedy = " Call megablocks.integrations.transformers.convert(model) once it is loaded." if outside else ""
     warnings.warn(
         f'experts_implementation="{NAME}" has no effect on {type(model).__name__}: none of its modules runs through '
-        "transformers' experts interface, so the model keeps its own code.",
+        f"transformers' experts interface, so the model keeps its own code.{remedy}",
         stacklevel=4,
     )

@@ -8,10 +8,12 @@ import inspect
 import warnings
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._compressed_config import check_config
+from ...layers._hub_host import has_experts_interface
 from ._experts import FLAGS, NAME, experts_forward
+from ._families import forward_slot, is_converted, our_forward
 
 
 def register() -> None:
@@ -49,6 +51,32 @@ def _unless_flagged(registry: Any, defaults: dict[str, Any], experts: Any, *args
         stacklevel=1,
     )
     return registry["grouped_mm"](experts, *args, **kwargs)
+
+
+def convert(model: Any) -> Any:
+    """Puts a loaded model on our experts, in place, and returns it. Its `state_dict` is unchanged.
+
+    Experts on transformers' interface get `experts_implementation="megablocks"`, and the others a `forward` of ours.
+    """
+    if not isinstance(model, nn.Module) or not hasattr(model, "set_experts_implementation"):
+        raise TypeError(f"model: expected a transformers model, got {type(model).__name__}")
+    outside = {name: (module, forward) for name, module in model.named_modules() if (forward := our_forward(module))}
+    inside = any(map(has_experts_interface, model.modules()))
+    if not outside and not inside:
+        raise ValueError(f"model: expected experts that megablocks can run, got none in {type(model).__name__}")
+    if outside and (getattr(model, "tp_size", None) or 1) > 1:
+        raise NotImplementedError(f"convert() does not support {type(model).__name__} with tp_size={model.tp_size}")
+    for name, (module, _) in outside.items():
+        current = getattr(module, forward_slot(module))
+        if getattr(current, "__func__", None) is not type(module).forward and not is_converted(module):
+            raise ValueError(f"model: expected {name} to have the forward of its class, got {current}")
+
+    for module, forward in outside.values():
+        setattr(module, forward_slot(module), functools.partial(forward, module))
+    if inside:
+        register()
+        model.set_experts_implementation(NAME)
+    return model
 
 
 def keep_mxfp4(config: Any) -> Any:
