@@ -1,12 +1,13 @@
-"""The differentiable grouped GEMM."""
+"""The differentiable grouped GEMM, and the moves between tokens and its rows."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from ._gmm import checked_operands, grouped_product
+from ._permute import permute, unpermute
 
-__all__ = ["gmm"]
+__all__ = ["gmm", "permute", "unpermute"]
 
 
 def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:
