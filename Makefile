@@ -31,9 +31,13 @@ CORE_TESTS := tests/test_custom_op.py tests/test_public_api.py \
 	tests/distributed/test_wrappers.py tests/integrations \
 	tests/packaging/test_hub.py tests/packaging/test_other_gpus.py tests/packaging/test_peft.py
 
+# Of torchtitan's needs only those that its MoE layer imports. Megatron-Core is 0.21.0 from Python 3.12 on, else 0.16.1.
+FRAMEWORKS := "megatron-core<=0.21.0" spmd_types==0.3.1 torch_remat==0.2.2 attn-gym==0.0.17 torch_checkpointing==0.1.1 \
+	einops pyyaml
+
 IN_PLACE := PYTHONPATH=$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}
 
-.PHONY: demo test lint lib hub clean compat compat-nvcc compat-oldest compat-newest
+.PHONY: demo test lint lib hub clean compat compat-nvcc compat-oldest compat-newest compat-frameworks
 .PHONY: test-gpu gpu-ready gpu-small gpu-large gpu-memcheck gpu-synccheck
 
 demo: $(VENV)/.base
@@ -80,11 +84,16 @@ gpu-memcheck gpu-synccheck: gpu-%: gpu-ready
 	$(IN_PLACE) compute-sanitizer --tool $* --error-exitcode 1 $(SANITIZER_ARGS) $(PYTHON) scripts/memcheck.py
 
 compat:
-	$(MAKE) --jobs=1 --keep-going compat-nvcc compat-oldest compat-newest
+	$(MAKE) --jobs=1 --keep-going compat-nvcc compat-oldest compat-newest compat-frameworks
 
 compat-oldest compat-newest: compat-%: $(COMPAT)/%/pyvenv.cfg $(LIBRARY)
 	$(COMPAT)/$*/bin/pip install --quiet --no-compile $(PACKAGES_$*) accelerate hypothesis pytest pytest-xdist
 	PYTHONPATH=$(CURDIR)/torch-ext $(COMPAT)/$*/bin/python -m pytest -q -n $(JOBS) $(CORE_TESTS) $(ARGS)
+
+compat-frameworks: $(COMPAT)/frameworks/pyvenv.cfg
+	$(COMPAT)/frameworks/bin/pip install --quiet --no-compile $(PACKAGES_newest) $(FRAMEWORKS) hypothesis pytest
+	$(COMPAT)/frameworks/bin/pip install --quiet --no-compile --no-deps torchtitan==0.4.0
+	$(COMPAT)/frameworks/bin/python -m pytest -q tests/frameworks tests/test_docs.py -k frameworks $(ARGS)
 
 # The check disassembles with Triton's tools.
 compat-nvcc: $(OLDEST_CUDA_HOME)/bin/nvcc $(COMPAT)/oldest/pyvenv.cfg

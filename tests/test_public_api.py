@@ -57,6 +57,8 @@ NAMES = {
     "_ops.ops": f"{PRIMITIVES} gmm",
     "functional": "moe_experts route ClampedSwiGLU sharded_experts",
     "integrations.transformers": "register",
+    "integrations": "aliases.register megatron.Experts transformers.convert",
+    "checkpointing": "ops_to_save",
 }
 PATHS = [*TOP_LEVEL.split(), "torch", *(f"{path}.{name}" for path, names in NAMES.items() for name in names.split())]
 
@@ -82,7 +84,7 @@ def test_import_star_gives_the_top_level_names():
 
 def test_every_name_in_an_all_exists():
     for found in pkgutil.walk_packages(megablocks.__path__, "megablocks."):
-        if ".backend.triton" not in found.name and not found.name.endswith(".libmegablocks"):
+        if ".backend.triton" not in found.name and not found.name.endswith((".libmegablocks", ".torchtitan")):
             module = importlib.import_module(found.name)
             assert all(hasattr(module, name) for name in getattr(module, "__all__", ())), found.name
 

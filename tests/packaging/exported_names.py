@@ -12,7 +12,7 @@ def missing_names(package):
         name for key, module in list(sys.modules.items()) if f"{key}.".startswith(prefix) for name in _of(module)
     ]
     for found in pkgutil.walk_packages(package.__path__, prefix):
-        if ".backend.triton." not in found.name and not found.name.endswith(".libmegablocks"):
+        if ".backend.triton." not in found.name and not found.name.endswith((".libmegablocks", ".torchtitan")):
             missing += _of(importlib.import_module(found.name))
     return missing
 

@@ -1,5 +1,8 @@
-"""Adapters for other libraries. None of those libraries is imported until its adapter is used."""
+"""Adapters for other libraries. None of those libraries is imported until its adapter is used.
 
-from . import transformers
+`torchtitan` subclasses that library's module, so it is there only after an import of its own.
+"""
 
-__all__ = ["transformers"]
+from . import aliases, megatron, transformers
+
+__all__ = ["aliases", "megatron", "transformers"]

@@ -22,5 +22,7 @@ def register() -> None:
     }
     for alias, module in aliases.items():
         if sys.modules.get(alias, module) is not module:
-            raise ImportError(f"register() must come before the first `import {alias}`, which gave {sys.modules[alias]}")
+            raise ImportError(
+                f"register() must come before the first `import {alias}`, which gave {sys.modules[alias]}"
+            )
     sys.modules.update(aliases)
