@@ -17,8 +17,8 @@ from transformers.quantizers import HfQuantizer
 
 from ...layers._hub_host import has_experts_interface
 from ._experts import NAME
-from ._weights import check_packed, is_packed
 from ._families import is_converted, our_forward
+from ._weights import check_packed, is_packed
 
 
 def watch_models() -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._compressed_config import check_config
 from ...layers._hub_host import has_experts_interface
+from ._compressed_config import check_config
 from ._experts import FLAGS, NAME, experts_forward
 from ._families import forward_slot, is_converted, our_forward
 
