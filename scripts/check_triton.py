@@ -1,13 +1,14 @@
 """Compiles the Triton grouped GEMM for each architecture in its table of tiles, with no GPU.
 
 Fails when a kernel needs more shared memory than such a card has or spills registers, and on NVIDIA's cards when a
-main loop waits for a tile that it has just asked for, or for each wgmma.
+main loop on aligned 16-bit rows waits for a tile that it has just asked for, or for each wgmma.
 
     python -m scripts.check_triton [sm_80 ...]
 """
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import re
 import subprocess
@@ -25,7 +26,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from megablocks.backend.activation import Activation, Function, Gate
-from megablocks.backend.triton import _plans, grouped_gemm
+from megablocks.backend.triton import _plans
+from megablocks.backend.triton import grouped_gemm as gemm
+from megablocks.functional import quantize_fp8, quantize_int4, quantize_mxfp4
 
 # The target, and the KB of shared memory that a program may have.
 CARDS = {
@@ -36,22 +39,59 @@ CARDS = {
     "sm_120": (GPUTarget("cuda", 120, 32), 99),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
 }
+SWIGLU = Activation(Function.SILU.value, Gate.CONCATENATED.value)
+FORMATS = {"mxfp4": quantize_mxfp4, "fp8": quantize_fp8, "int4": quantize_int4}
 
 
-def launches(dtype: torch.dtype = torch.bfloat16, gate: Gate = Gate.CONCATENATED) -> dict[str, Callable[[], Any]]:
-    """The products of a training step, which between them use each entry of an architecture."""
-    rows, weight = torch.empty(16, 1024, dtype=dtype), torch.empty(2, 1024, 1024, dtype=dtype)
-    half, narrow = rows[:, :512], weight[:, :, :512]
-    offsets, gather, row_weights = torch.empty(3, dtype=torch.int32), torch.empty(16, dtype=torch.int32), torch.empty(16)
-    fused: dict[str, Any] = {"gather": gather, "activation": Activation(Function.SILU.value, gate.value)}
-    gemm = grouped_gemm
+def step(weight: Any, dtype: torch.dtype, count: int = 1024, rank: int = 0) -> dict[str, Callable[[], Any]]:
+    """The products that read `weight` [2, 1024, 1024] in a training step on `count` rows, with an adapter of `rank`."""
+    rows, preact = torch.empty(count, 1024, dtype=dtype), torch.empty(count, 2048, dtype=dtype)
+    offsets, gather = torch.empty(3, dtype=torch.int32), torch.empty(count, dtype=torch.int32)
+    extra = (rows.new_empty(count, rank), rows.new_empty(2, 1024, rank)) if rank else None
+    fused: dict[str, Any] = {"gather": gather, "activation": SWIGLU, "extra": extra}
     return {
-        "activated": partial(gemm.activated_matmul, rows, [weight], offsets, rows, half, bias=None, **fused),
-        "short_matmul": partial(gemm.matmul, half, [narrow], offsets, rows),
-        "activation_grad": partial(gemm.activation_grad_matmul, rows, narrow.mT, offsets, rows, row_weights, **fused),
-        "matmul": partial(gemm.matmul, rows, [weight.mT], offsets, rows),
-        "weight_grad": partial(gemm.weight_grad_matmul, rows, rows, offsets, [weight.mT], gather=gather),
+        "up": partial(gemm.activated_matmul, rows, [weight], offsets, rows, rows[:, :512], bias=None, **fused),
+        "down": partial(gemm.matmul, rows, [weight], offsets, rows, extra=extra),
+        "grad preact": partial(gemm.activation_grad_matmul, rows, weight.mT, offsets, preact, gather.float(), **fused),
+        "grad x": partial(gemm.matmul, rows, [weight.mT], offsets, rows, extra=extra),
     }
+
+
+@functools.cache
+def launches() -> dict[str, Callable[[], Any]]:
+    """Products that between them use each tile of an architecture, each format and each direction of unpacking."""
+    dtype = torch.bfloat16
+    rows, weight = torch.empty(1024, 1024, dtype=dtype), torch.zeros(2, 1024, 1024, dtype=dtype)
+    offsets, gather = torch.empty(3, dtype=torch.int32), torch.empty(1024, dtype=torch.int32)
+
+    def weight_grad(columns: int, gather: torch.Tensor | None) -> Callable[[], Any]:
+        out = weight[:, :columns].mT
+        return partial(gemm.weight_grad_matmul, rows, rows[:, :columns], offsets, [out], gather=gather)
+
+    def with_tf32() -> None:
+        with mock.patch.object(gemm, "dot_precision", lambda dtype: "tf32"):
+            step(weight.float(), torch.float32)["up"]()
+
+    adapted = step(weight, dtype, rank=16)
+    found = {
+        **step(weight, dtype),
+        "grad weight": weight_grad(1024, gather),
+        "grad weight, small": weight_grad(128, gather),
+        "grad weight, narrow": weight_grad(16, None),
+        "down, small": partial(gemm.matmul, rows[:, :256], [weight[:, :, :256]], offsets, rows),
+        "down, narrow": partial(gemm.matmul, rows, [weight[:, :16]], offsets, rows[:, :16], gather=gather),
+        "down, unaligned": partial(gemm.matmul, rows[:, 1:], [weight[:, :, 1:]], offsets, rows),
+        "up, tf32": with_tf32,
+        "up, float32": step(weight.float(), torch.float32)["up"],
+        **{f"{name}, adapter": adapted[name] for name in ("up", "grad preact")},
+    }
+    packed = {format: quantize(weight) for format, quantize in FORMATS.items()}
+    for format in packed:
+        products = step(packed[format], dtype)
+        found.update({f"{name}, packed {format}": products[name] for name in ("up", "grad preact")})
+    found["up, packed mxfp4, few rows"] = step(packed["mxfp4"], dtype, count=8)["up"]
+    found["grad x, packed fp8, few rows"] = step(packed["fp8"], dtype, count=8)["grad x"]
+    return found
 
 
 def compile_launch(architecture: str, launch: Callable[[], Any]) -> Any:
@@ -87,11 +127,16 @@ def registers_and_spills(kernel: Any) -> tuple[int, int]:
     return registers, stack
 
 
-def stalls(ttgir: str) -> Iterator[str]:
-    loop = next(body for _, body in re.findall(r"\n( +)[^\n]*scf\.for(.*?)\n\1}", ttgir, re.S) if re.search("dot|mma", body))
-    if re.search(r"tt\.load .*tensor<\d+x\d+x!tt\.ptr<b?f16>", loop) or "ttg.local_alloc" in loop:
+def stalls(ttgir: str, unpacks: bool) -> Iterator[str]:
+    """An unpacked tile goes from registers to shared memory, and Triton then waits for its wgmma."""
+    bodies = [body for _, body in re.findall(r"\n( +)[^\n]*scf\.for(.*?)\n\1}", ttgir, re.S)]
+    loops = "".join(body for body in bodies if re.search(r"\.dot |_dot |gen5_mma", body))
+    if not loops:
+        yield "no main loop was found"
+    # A row of scales is shorter than 16, and is read a step ahead without the pipeline.
+    if re.search(r"tt\.load .*tensor<\d+x\d\d+x!tt\.ptr", loops) or ("ttg.local_alloc" in loops and not unpacks):
         yield "a load is not pipelined"
-    if re.search(r"warp_group_dot_wait.*pendings = 0", loop):
+    if re.search(r"warp_group_dot_wait.*pendings = 0", loops) and not unpacks:
         yield "wgmma is synchronous"
 
 
@@ -100,12 +145,14 @@ def check(job: tuple[str, str]) -> tuple[str, bool]:
     architecture, product = job
     kernel = compile_launch(architecture, launches()[product])
     (registers, stack), kilobytes = registers_and_spills(kernel), kernel.metadata.shared / 1024
-    faults = [] if "amdgcn" in kernel.asm else list(stalls(kernel.asm["ttgir"]))
+    pipelined = "amdgcn" not in kernel.asm and not re.search("unaligned|32", product)
+    faults = list(stalls(kernel.asm["ttgir"], "packed" in product)) if pipelined else []
     if kilobytes > CARDS[architecture][1]:
         faults.append("too much shared memory")
     if stack:
         faults.append(f"{stack} bytes spilled")
-    return f"{architecture:7} {product:24} {kilobytes:4.0f} KB {registers:4} registers  {', '.join(faults)}", bool(faults)
+    line = f"{architecture:7} {product:30} {kilobytes:4.0f} KB {registers:4} registers  {', '.join(faults)}"
+    return line.rstrip(), bool(faults)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """How the grouped GEMMs load their operands: the argument that the host passes, beside the load of one tile.
 
-An operand is `strided`, or a tensor descriptor, which fills what lies outside the tensor with zeros. Descriptors are
-made on the host, so they need no allocator, and each is an argument of its own, since Triton finds none in a tuple.
+An operand is `strided`, packed, or a tensor descriptor, which gives zeros outside the tensor. Descriptors are made on
+the host, so they need no allocator, and each is an argument of its own, since Triton finds none in a tuple.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..formats import PackedWeight, Transposed
+from ._packed import load_packed, load_scales, packed_operand
 from ._plans import Tiles
 from ._tiles import expert_matrix, strided, tile, transposed
 
@@ -48,8 +50,12 @@ def load_rows(
     return values
 
 
-def weight_operands(weights: Sequence[Tensor], columns: int, tiles: Tiles) -> tuple[str, list[Any]]:
+def weight_operands(weights: Sequence[Any], columns: int, tiles: Tiles) -> tuple[str, list[Any]]:
     """FORM and the arguments for `load_weights`, in tiles of `columns`."""
+    if isinstance(weights[0], PackedWeight):
+        return "PACKED", [packed_operand(weight) for weight in weights]
+    if isinstance(weights[0], Transposed):
+        return "PACKED_TRANSPOSED", [packed_operand(view.weight) for view in weights]
     if all(_describable(weight, tiles) for weight in weights):
         return "ROW_MAJOR", [TensorDescriptor.from_tensor(weight, [1, columns, tiles.step]) for weight in weights]
     if tiles.descriptors and all(_describable(weight.mT, tiles) for weight in weights):
@@ -57,9 +63,30 @@ def weight_operands(weights: Sequence[Tensor], columns: int, tiles: Tiles) -> tu
     return "STRIDED", [strided(weight) for weight in weights]
 
 
+def extra_operand(extra: tuple[Tensor, Tensor] | None) -> tuple[Any, ...] | None:
+    """The thin rows, the thin weights and their rank, in one tuple: Triton loses a constant in a nested one."""
+    return None if extra is None else (extra[0], *extra[0].stride(), extra[1], *extra[1].stride(), extra[0].shape[1])
+
+
+@triton.jit
+def weight_scales(
+    weight: tl.tuple, expert: tl.tensor, corner: tl.tuple, COLUMNS: tl.constexpr, FORM: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tensor:
+    """What `load_weights` needs beside a packed weight."""
+    first, column = corner
+    if FORM == "PACKED":
+        scales = load_scales(weight, expert, (column, first), (COLUMNS, PLAN.step), PLAN.format)
+    elif FORM == "PACKED_TRANSPOSED":
+        scales = load_scales(weight, expert, (first, column), (PLAN.step, COLUMNS), PLAN.format)
+    else:
+        scales = tl.zeros([1], tl.float32)
+    return scales
+
+
 @triton.jit
 def load_weights(
     weight: tl.tuple,
+    scales: tl.tensor,
     expert: tl.tensor,
     corner: tl.tuple,
     ends: tl.tuple,
@@ -67,12 +94,17 @@ def load_weights(
     FORM: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    """[step, COLUMNS] of `weight[expert].T`, from `corner`. It has zeros outside the weight, which reaches `ends`."""
+    """[step, COLUMNS] of `weight[expert].T`, from `corner`. It is finite outside the weight, which reaches `ends`."""
     first, column = corner
     if FORM == "ROW_MAJOR":
         values = weight.load([expert, column, first]).reshape(COLUMNS, PLAN.step).T
     elif FORM == "COLUMN_MAJOR":
         values = weight.load([expert, first, column]).reshape(PLAN.step, COLUMNS)
+    elif FORM == "PACKED":
+        values = load_packed(weight, scales, expert, (column, first), (COLUMNS, PLAN.step), PLAN.format)
+        values = values.to(PLAN.dtype).T
+    elif FORM == "PACKED_TRANSPOSED":
+        values = load_packed(weight, scales, expert, (first, column), (PLAN.step, COLUMNS), PLAN.format).to(PLAN.dtype)
     else:
         matrix = transposed(expert_matrix(weight, expert, PLAN.vector))
         k, n = tl.arange(0, PLAN.step), column + tl.arange(0, COLUMNS)
@@ -95,21 +127,30 @@ def load_group(
     first: tl.tensor,
     sources: tl.tensor,
     columns: tl.tuple,
-    COLUMNS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    """[step, COLUMNS], from row `first` of the group, or else from the rows `sources`. Past its end it has zeros."""
+    """A step's rows from row `first` of the group, or else the rows `sources`. Past the group's end it has zeros.
+
+    The tile is [step, columns], or [rows, step] if TRANSPOSED.
+    """
     start, size = group
     column, width = columns
     if isinstance(x, tl.tensor_descriptor):
         values = load_ragged(x, start, size, [first, column])
+        if TRANSPOSED:
+            values = values.T
     else:
-        k, n = tl.arange(0, PLAN.step), column + tl.arange(0, COLUMNS)
+        k, n = tl.arange(0, PLAN.step), column + tl.arange(0, PLAN.rows if TRANSPOSED else PLAN.columns)
         if sources is None:
-            pointers = tile(x, k, n, PLAN.vector) + _stepped(start + first, x[1], PLAN.vector)
+            rows, offset = k, _stepped(start + first, x[1], PLAN.vector)
         else:
-            pointers = tile(x, sources, n, PLAN.vector)
-        values = tl.load(pointers, (k < size - first)[:, None] & (n < width)[None, :], other=0)
+            rows, offset = sources, 0
+        if TRANSPOSED:
+            pointers, inside = tile(transposed(x), n, rows, PLAN.vector), (n < width)[:, None] & (k < size - first)
+        else:
+            pointers, inside = tile(x, rows, n, PLAN.vector), (k < size - first)[:, None] & (n < width)
+        values = tl.load(pointers + offset, inside, other=0)
     return values
 
 

@@ -1,18 +1,18 @@
 """The tiles of the grouped GEMMs, by card and product.
 
-Nothing here depends on the number of rows, so a row has the same bits in any batch. Only sm_90's tiles have been
-timed. `python -m scripts.check_triton` compiles every entry, and checks its shared memory and its spills.
+`scripts.check_triton` compiles every entry, and checks its shared memory and its spills. `benchmarks.triton_sweep`
+times other tiles beside those of the card at hand. docs/triton.md says which cards have been timed.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
+from .. import settings
 from ._precision import wide
 
 
@@ -27,70 +27,118 @@ class Tiles(NamedTuple):
     registers: int | None = None  # a thread's limit, so that two programs share an SM
 
 
-SHORT = 512  # a reduction up to this long is a "short_matmul", which spends much of its time storing
+_SHORT = 512  # a product with a reduction this short spends much of its time storing, which a second program hides
 
 # For aligned operands of 16 bits. A card takes the entry of the architecture whose shared memory it has.
+# "small" is for a short reduction or a result of one column tile, and "packed" for every product that unpacks.
 TILES = {
     "sm_90": {  # 227 KB
         "matmul": Tiles(128, 256, 64, 8, 4, descriptors=True),
-        "short_matmul": Tiles(128, 128, 64, 4, 3, descriptors=True),
+        "small": Tiles(128, 128, 64, 4, 3, descriptors=True),
         "activated": Tiles(128, 256, 64, 8, 4, descriptors=True),
-        "activation_grad": Tiles(128, 128, 64, 8, 3, descriptors=True, pieces=4, registers=128),
+        "activation_grad": Tiles(128, 128, 64, 8, 3, descriptors=True, pieces=8, registers=128),
         "weight_grad": Tiles(128, 256, 64, 8, 4, descriptors=True),
+        "packed": Tiles(128, 128, 64, 8, 3, pieces=4),
     },
     "sm_100": {  # 227 KB
         "matmul": Tiles(128, 256, 64, 8, 4, descriptors=True),
-        "short_matmul": Tiles(128, 128, 64, 4, 3, descriptors=True),
+        "small": Tiles(128, 128, 64, 4, 3, descriptors=True),
         "activated": Tiles(128, 256, 64, 8, 4, descriptors=True),
         "activation_grad": Tiles(128, 128, 64, 8, 3, descriptors=True, pieces=4),
         "weight_grad": Tiles(128, 256, 64, 8, 4, descriptors=True),
+        "packed": Tiles(128, 128, 64, 8, 3, pieces=4),
     },
     "sm_80": {  # 163 KB
         "matmul": Tiles(128, 256, 32, 8, 4),
-        "short_matmul": Tiles(128, 128, 32, 4, 4),
+        "small": Tiles(128, 128, 32, 4, 4),
         "activated": Tiles(128, 256, 32, 8, 4),
         "activation_grad": Tiles(128, 128, 32, 8, 4, pieces=2),
         "weight_grad": Tiles(128, 128, 32, 4, 4),
+        "packed": Tiles(128, 128, 32, 8, 4, pieces=4),
     },
     "sm_89": {  # 99 KB
         "matmul": Tiles(128, 128, 32, 4, 4),
-        "short_matmul": Tiles(128, 128, 32, 4, 4),
+        "small": Tiles(128, 128, 32, 4, 4),
         "activated": Tiles(128, 128, 32, 4, 4),
         "activation_grad": Tiles(128, 64, 32, 4, 4, pieces=2),
         "weight_grad": Tiles(128, 128, 32, 4, 4),
+        "packed": Tiles(128, 128, 32, 8, 4, pieces=4),
     },
     "sm_120": {  # 99 KB
         "matmul": Tiles(128, 128, 64, 8, 3, descriptors=True),
-        "short_matmul": Tiles(128, 128, 64, 8, 3, descriptors=True),
+        "small": Tiles(128, 128, 64, 8, 3, descriptors=True),
         "activated": Tiles(128, 128, 64, 8, 3, descriptors=True),
         "activation_grad": Tiles(128, 128, 64, 8, 3, descriptors=True, pieces=2),
         "weight_grad": Tiles(128, 128, 64, 8, 3, descriptors=True),
+        "packed": Tiles(128, 128, 32, 8, 4, pieces=4),
     },
     "gfx942": {  # 64 KB
         "matmul": Tiles(128, 128, 64, 4, 2),
-        "short_matmul": Tiles(128, 128, 64, 4, 2),
+        "small": Tiles(128, 128, 64, 4, 2),
         "activated": Tiles(128, 128, 64, 4, 2),
         "activation_grad": Tiles(128, 128, 64, 8, 2, pieces=2),
         "weight_grad": Tiles(128, 128, 64, 4, 2),
+        "packed": Tiles(128, 128, 64, 8, 2, pieces=4),
     },
 }
-# On any card. Loads of single elements, and products without tensor cores, need more registers.
+# On any card. The first two are bound by memory: an adapter's thin products, and packed weights under a few rows.
+NARROW = Tiles(64, 64, 64, 4, 4)
+FEW_ROWS = Tiles(16, 64, 128, 4, 3)
+# Loads of single elements, and products without tensor cores, need more registers.
 TF32 = Tiles(128, 128, 32, 8, 3, pieces=2)
 UNALIGNED = Tiles(64, 64, 32, 4, 3)
 WITHOUT_TENSOR_CORES = Tiles(64, 64, 16, 4, 3)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Plan:
-    """What a kernel is compiled for, as one constant. A launch hashes it by identity, and the compiler by `repr`."""
+class Product(NamedTuple):
+    """What the choice of tiles depends on."""
 
-    rows: tl.constexpr
-    columns: tl.constexpr
-    step: tl.constexpr
-    pieces: tl.constexpr
-    vector: tl.constexpr
-    wide: tl.constexpr
-    precision: tl.constexpr
+    kernel: str  # "matmul", "activated", "activation_grad" or "weight_grad"
+    card: str
+    dtype: torch.dtype
+    vector: int
+    precision: str
+    format: str  # of the weights: "DENSE", or a packed format's name
+    width: int  # of the result: its columns, or a weight gradient's shorter side
+    depth: int  # of the reduction, where the host knows it
+    mean_rows: int  # of a group
+
+
+def choose(product: Product) -> Tiles:
+    """Only FEW_ROWS depends on the batch. No tile splits a reduction, so the order of a sum is always the same."""
+    if product.dtype.itemsize > 2:
+        on_tensor_cores = product.vector > 1 and product.precision == "tf32" and product.format == "DENSE"
+        return TF32 if on_tensor_cores else WITHOUT_TENSOR_CORES
+    if product.vector == 1:
+        return UNALIGNED
+    table = TILES[product.card]
+    if product.format != "DENSE":
+        return FEW_ROWS if product.mean_rows <= FEW_ROWS.rows and not settings.batch_invariant else table["packed"]
+    if product.kernel in ("matmul", "weight_grad"):
+        if product.width <= NARROW.columns:
+            return NARROW
+        if product.width <= table["small"].columns or (product.kernel == "matmul" and product.depth <= _SHORT):
+            return table["small"]
+    return table[product.kernel]
+
+
+class Plan(str):
+    """What a kernel is compiled for, as attributes. It is a string since Triton hashes, prints and serialises it."""
+
+    def __new__(cls, **constants: Any) -> Plan:
+        plan = super().__new__(cls, repr(constants))
+        vars(plan).update({name: tl.constexpr(value) for name, value in constants.items()})
+        return plan
+
+
+@functools.cache
+def options(tiles: Tiles, dtype: torch.dtype, vector: int, precision: str, format: str) -> dict[str, Any]:
+    """A launch's keywords: PLAN and the compiler's options."""
+    sizes = {"rows": tiles.rows, "columns": tiles.columns, "step": tiles.step, "pieces": tiles.pieces, "vector": vector}
+    element = getattr(tl, str(dtype).removeprefix("torch."))
+    plan = Plan(**sizes, dtype=element, wide=wide(dtype), precision=precision, format=format)
+    limit = {} if tiles.registers is None else {"maxnreg": tiles.registers}
+    return {"PLAN": plan, "num_warps": tiles.warps, "num_stages": tiles.stages, **limit}
 
 
 @functools.cache
@@ -105,15 +153,3 @@ def architecture(device: torch.device) -> str:
     if kilobytes >= 99:
         return "sm_120" if card.major >= 10 else "sm_80" if kilobytes >= 163 else "sm_89"
     return "gfx942"
-
-
-@functools.cache
-def choose(card: str, product: str, dtype: torch.dtype, vector: int, precision: str) -> tuple[Tiles, dict[str, Any]]:
-    """The tiles, and a launch's keywords: PLAN and the compiler's options."""
-    if dtype.itemsize == 2:
-        tiles = TILES[card][product] if vector > 1 else UNALIGNED
-    else:
-        tiles = TF32 if vector > 1 and precision == "tf32" else WITHOUT_TENSOR_CORES
-    plan = Plan(*map(tl.constexpr, (tiles.rows, tiles.columns, tiles.step, tiles.pieces, vector, wide(dtype), precision)))
-    limit = {} if tiles.registers is None else {"maxnreg": tiles.registers}
-    return tiles, {"PLAN": plan, "num_warps": tiles.warps, "num_stages": tiles.stages, **limit}

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ._activation import activate
-from ._operands import load_group, load_rows, load_weights
+from ._operands import load_group, load_rows, load_weights, weight_scales
 from ._schedule import banded, row_tile
 from ._tiles import expert_matrix, source_rows, tile, whole_vectors
 
@@ -28,22 +28,56 @@ def _rows(gather: tl.tensor, start: tl.tensor, end: tl.tensor, PLAN: tl.constexp
 
 
 @triton.jit
+def _scales(
+    weights: tl.tuple, expert: tl.tensor, first: tl.tensor, columns: tl.tuple, FORM: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tuple:
+    scales = ()
+    for i in tl.static_range(len(columns)):
+        scales += (weight_scales(weights[i], expert, (first, columns[i]), PLAN.columns // len(columns), FORM, PLAN),)
+    return scales
+
+
+@triton.jit
 def _accumulate(
-    total: tl.tensor,
+    totals: tl.tuple,
     x: tl.tuple,
     rows: tl.tuple,
     PART: tl.constexpr,
-    weight: tl.tuple,
+    weights: tl.tuple,
     expert: tl.tensor,
-    column: tl.tensor,
-    sizes: tl.tuple,
+    columns: tl.tuple,
+    ends: tl.tuple,
     FORM: tl.constexpr,
     PLAN: tl.constexpr,
-) -> tl.tensor:
-    for first in range(0, sizes[0], PLAN.step):
-        a = load_rows(x, rows, PART, first, sizes[0], PLAN)
-        total = _dot(a, load_weights(weight, expert, (first, column), sizes, PLAN.columns, FORM, PLAN), total, PLAN)
-    return total
+) -> tl.tuple:
+    """The main loop. Each of the one or two `totals` has its weight and its first column there. `ends` is (in, out)."""
+    COLUMNS: tl.constexpr = PLAN.columns // len(totals)
+    scales = _scales(weights, expert, 0, columns, FORM, PLAN)
+    for first in range(0, ends[0], PLAN.step):
+        a = load_rows(x, rows, PART, first, ends[0], PLAN)
+        # Read a step ahead, since Triton does not pipeline loads as narrow as these.
+        next_scales = _scales(weights, expert, first + PLAN.step, columns, FORM, PLAN)
+        sums = ()
+        for i in tl.static_range(len(totals)):
+            b = load_weights(weights[i], scales[i], expert, (first, columns[i]), ends, COLUMNS, FORM, PLAN)
+            sums += (_dot(a, b, totals[i], PLAN),)
+        totals, scales = sums, next_scales
+    return totals
+
+
+@triton.jit
+def _begin(
+    extra: tl.tuple, rows: tl.tuple, expert: tl.tensor, columns: tl.tuple, outer: tl.tensor, PLAN: tl.constexpr
+) -> tl.tuple:
+    """A total for each first column in `columns`: zeros, or an adapter's product."""
+    totals = ()
+    for _ in tl.static_range(len(columns)):
+        totals += (tl.zeros([PLAN.rows, PLAN.columns // len(columns)], PLAN.wide),)
+    if extra is not None:
+        thin, weight, rank = extra[:3], extra[3:7], extra[7]
+        in_order, ends = (rows[0], rows[0] + tl.arange(0, PLAN.rows), rows[2]), (whole_vectors(rank, PLAN.vector), outer)
+        totals = _accumulate(totals, thin, in_order, 0, (weight, weight), expert, columns, ends, "STRIDED", PLAN)
+    return totals
 
 
 @triton.jit
@@ -82,6 +116,7 @@ def matmul_kernel(
     gather: tl.tensor,
     weight: tl.tuple,
     second_weight: tl.tuple,
+    extra: tl.tuple,
     bias: tl.tuple,
     row_weights: tl.tensor,
     offsets: tl.tensor,
@@ -99,13 +134,13 @@ def matmul_kernel(
     m, rows = _rows(gather, start, end, PLAN)
     column = column_tile * PLAN.columns
 
-    total = tl.zeros([PLAN.rows, PLAN.columns], PLAN.wide)
-    total = _accumulate(total, x, rows, 0, weight, expert, column, (inner, outer), FORM, PLAN)
+    totals = _begin(extra, rows, expert, (column,), outer, PLAN)
+    totals = _accumulate(totals, x, rows, 0, (weight,), expert, (column,), (inner, outer), FORM, PLAN)
     if second_weight is not None:
-        total = _accumulate(total, x, rows, 1, second_weight, expert, column, (inner, outer), FORM, PLAN)
+        totals = _accumulate(totals, x, rows, 1, (second_weight,), expert, (column,), (inner, outer), FORM, PLAN)
 
     n = column + tl.arange(0, PLAN.columns)
-    total = _biased(total, bias, expert, n, outer)
+    total = _biased(totals[0], bias, expert, n, outer)
     if row_weights is not None:
         total *= tl.load(row_weights + m, m < end)[:, None]
     _store(out, m, n, (end, outer), total, PLAN)
@@ -117,6 +152,7 @@ def activated_kernel(
     gather: tl.tensor,
     weight: tl.tuple,
     up_weight: tl.tuple,
+    extra: tl.tuple,
     bias: tl.tuple,
     offsets: tl.tensor,
     preact: tl.tuple,
@@ -133,7 +169,6 @@ def activated_kernel(
     PLAN: tl.constexpr,
 ) -> None:
     """A concatenated gate's up columns are those of `up_weight` from `up_start`, and have a tile of their own."""
-    DTYPE: tl.constexpr = activated[0].dtype.element_ty
     FEATURES: tl.constexpr = PLAN.columns if GATE == "NONE" else PLAN.columns // 2
     inner, features = whole_vectors(inner, PLAN.vector), whole_vectors(features, PLAN.vector)
     expert, start, end, column_tile = row_tile(offsets, experts, tl.cdiv(features, FEATURES), PLAN.rows)
@@ -145,23 +180,19 @@ def activated_kernel(
 
     if GATE == "CONCATENATED":
         up_start = whole_vectors(up_start, PLAN.vector)
-        gate_ends, up_ends = (inner, features), (inner, up_start + features)
-        gate, up = tl.zeros([PLAN.rows, FEATURES], PLAN.wide), tl.zeros([PLAN.rows, FEATURES], PLAN.wide)
-        for first in range(0, inner, PLAN.step):
-            a = load_rows(x, rows, 0, first, inner, PLAN)
-            b_gate = load_weights(weight, expert, (first, feature), gate_ends, FEATURES, FORM, PLAN)
-            b_up = load_weights(up_weight, expert, (first, up_start + feature), up_ends, FEATURES, FORM, PLAN)
-            gate, up = _dot(a, b_gate, gate, PLAN), _dot(a, b_up, up, PLAN)
-        gate = _biased(gate, bias, expert, f, features).to(DTYPE)
-        up = _biased(up, bias, expert, features + f, 2 * features).to(DTYPE)
+        columns, ends = (feature, up_start + feature), (inner, up_start + features)
+        totals = _begin(extra, rows, expert, (feature, features + feature), 2 * features, PLAN)
+        gate, up = _accumulate(totals, x, rows, 0, (weight, up_weight), expert, columns, ends, FORM, PLAN)
+        gate = _biased(gate, bias, expert, f, features).to(PLAN.dtype)
+        up = _biased(up, bias, expert, features + f, 2 * features).to(PLAN.dtype)
         _store(preact, m, f, (end, features), gate, PLAN)
         _store(preact, m, features + f, (end, 2 * features), up, PLAN)
     else:
         column, outer = column_tile * PLAN.columns, PLAN.columns // FEATURES * features
-        total = tl.zeros([PLAN.rows, PLAN.columns], PLAN.wide)
-        total = _accumulate(total, x, rows, 0, weight, expert, column, (inner, outer), FORM, PLAN)
+        totals = _begin(extra, rows, expert, (column,), outer, PLAN)
+        total = _accumulate(totals, x, rows, 0, (weight,), expert, (column,), (inner, outer), FORM, PLAN)[0]
         n = column + tl.arange(0, PLAN.columns)
-        total = _biased(total, bias, expert, n, outer).to(DTYPE)
+        total = _biased(total, bias, expert, n, outer).to(PLAN.dtype)
         _store(preact, m, n, (end, outer), total, PLAN)
         if GATE == "INTERLEAVED":
             gate, up = total.reshape(PLAN.rows, FEATURES, 2).split()
@@ -176,6 +207,7 @@ def activation_grad_kernel(
     grad: tl.tuple,
     gather: tl.tensor,
     weight: tl.tuple,
+    extra: tl.tuple,
     preact: tl.tuple,
     row_weights: tl.tensor,
     offsets: tl.tensor,
@@ -202,8 +234,8 @@ def activation_grad_kernel(
     m, rows = _rows(gather, start, end, PLAN)
     column = column_tile * PLAN.columns
 
-    total = tl.zeros([PLAN.rows, PLAN.columns], PLAN.wide)
-    total = _accumulate(total, grad, rows, 0, weight, expert, column, (inner, features), FORM, PLAN)
+    totals = _begin(extra, rows, expert, (column,), features, PLAN)
+    total = _accumulate(totals, grad, rows, 0, (weight,), expert, (column,), (inner, features), FORM, PLAN)[0]
 
     scale = 1.0 if row_weights is None else tl.load(row_weights + m, m < end).to(PLAN.wide)[:, None]
     pieces, partial = _pieces(total, PLAN.pieces), tl.zeros([PLAN.rows], PLAN.wide)
@@ -254,11 +286,11 @@ def weight_grad_kernel(
 
     total = tl.zeros([PLAN.rows, PLAN.columns], PLAN.wide)
     for first in range(0, end - start, PLAN.step):
-        a = load_group(x, group, first, None if gather is None else sources, (x_column, x_columns), PLAN.rows, PLAN)
-        b = load_group(y, group, first, None, (y_column, y_columns), PLAN.columns, PLAN)
+        a = load_group(x, group, first, None if gather is None else sources, (x_column, x_columns), True, PLAN)
+        b = load_group(y, group, first, None, (y_column, y_columns), False, PLAN)
         # Read a step ahead. Tiles that depend on a load of the same step would get half the pipeline's stages.
         sources = source_rows(gather, k + first + PLAN.step, end)
-        total = _dot(a.T, b, total, PLAN)
+        total = _dot(a, b, total, PLAN)
 
     matrix, ends = expert_matrix(out, expert, PLAN.vector), (x_columns, y_columns)
     m, n = x_column + tl.arange(0, PLAN.rows), y_column + tl.arange(0, PLAN.columns)
