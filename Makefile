@@ -37,7 +37,7 @@ FRAMEWORKS := "megatron-core<=0.21.0" spmd_types==0.3.1 torch_remat==0.2.2 attn-
 
 IN_PLACE := PYTHONPATH=$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}
 
-.PHONY: demo test lint lib hub clean compat compat-nvcc compat-oldest compat-newest compat-frameworks
+.PHONY: demo test lint lib hub clean compat compat-nvcc compat-triton compat-oldest compat-newest compat-frameworks
 .PHONY: test-gpu gpu-ready gpu-small gpu-large gpu-memcheck gpu-synccheck
 
 demo: $(VENV)/.base
@@ -84,7 +84,7 @@ gpu-memcheck gpu-synccheck: gpu-%: gpu-ready
 	$(IN_PLACE) compute-sanitizer --tool $* --error-exitcode 1 $(SANITIZER_ARGS) $(PYTHON) scripts/memcheck.py
 
 compat:
-	$(MAKE) --jobs=1 --keep-going compat-nvcc compat-oldest compat-newest compat-frameworks
+	$(MAKE) --jobs=1 --keep-going compat-nvcc compat-triton compat-oldest compat-newest compat-frameworks
 
 compat-oldest compat-newest: compat-%: $(COMPAT)/%/pyvenv.cfg $(LIBRARY)
 	$(COMPAT)/$*/bin/pip install --quiet --no-compile $(PACKAGES_$*) accelerate hypothesis pytest pytest-xdist
@@ -99,6 +99,9 @@ compat-frameworks: $(COMPAT)/frameworks/pyvenv.cfg
 compat-nvcc: $(OLDEST_CUDA_HOME)/bin/nvcc $(COMPAT)/oldest/pyvenv.cfg
 	$(COMPAT)/oldest/bin/pip install --quiet --no-compile $(PACKAGES_oldest)
 	CUDA_HOME=$(abspath $(OLDEST_CUDA_HOME)) MEGABLOCKS_CUDA_ARCH=9.0 $(COMPAT)/oldest/bin/python -m scripts.check_spills
+
+compat-triton: $(VENV)/.test
+	$(BIN)/python -m scripts.check_triton
 
 $(LIBRARY):
 	$(PYTHON) -m scripts.build_library

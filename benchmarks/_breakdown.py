@@ -22,7 +22,7 @@ def breakdown(work: Workload, bandwidth: float) -> list[dict[str, Any]]:
         short_name = _short_name(kernel)
         row = {"launch": short_name, "seconds": seconds, "idle": idle, "cublas": None, "memory": None, "floor": None}
         for pattern, pending in stages.items():
-            if pattern in short_name and pending:
+            if re.search(pattern, short_name) and pending:
                 name, elements = pending.pop(0)
                 memory = 2 * elements / bandwidth
                 row.update(launch=name, cublas=cublas.get(name), memory=memory, floor=max(memory, cublas.get(name, 0)))
@@ -47,11 +47,11 @@ def _short_name(kernel: str) -> str:
 
 
 def _stages(shape: Shape) -> dict[str, list[tuple[str, int]]]:
-    """For part of a kernel's name, its launches in order, each with the 16-bit elements that it must move."""
+    """For a pattern of kernels' names, its launches in order, each with the 16-bit elements that it must move."""
     tokens, rows = shape.tokens * shape.hidden, shape.rows * shape.hidden
     activated, weight = shape.rows * shape.features, shape.experts * shape.hidden * shape.features
     return {
-        "grouped_gemm": [
+        "grouped_gemm|^(matmul|activated|activation_grad|weight_grad)_kernel": [
             ("up", tokens + 2 * weight + 3 * activated),
             ("down", activated + weight + rows),
             ("grad preact", tokens + weight + 5 * activated),

@@ -11,6 +11,7 @@ weights and both expert weights. The dense bound is its six matrix products alon
 
     python -m benchmarks.training --json training.json
     python -m benchmarks.training --contenders ours bound --breakdown
+    python -m benchmarks.training --contenders ours bound --triton
     python -m benchmarks.training --contenders dmoe dmoe-parts
     python -m benchmarks.training --contenders ours bound --shapes olmoe --tokens 16384 65536 163840
 """
@@ -18,6 +19,7 @@ weights and both expert weights. The dense bound is its six matrix products alon
 from __future__ import annotations
 
 import argparse
+import contextlib
 import gc
 import importlib.util
 import sys
@@ -26,6 +28,8 @@ from types import ModuleType
 from typing import Any
 
 import torch
+
+from megablocks.backend import dispatch
 
 from . import _baseline, _timing
 from ._breakdown import breakdown
@@ -164,6 +168,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--tokens", nargs="+", type=int, help="run each shape at these token counts, to see how it scales")
     add("--skewed", action="store_true", help="send half the slots to a tenth of the experts")
     add("--transposed", action="store_true", help="store the weights as [E, in, out]")
+    add("--triton", action="store_true", help="run the Triton kernels, as GPUs other than Hopper do")
     add("--graphs", action="store_true", help="also time each step from a CUDA graph")
     add("--breakdown", action="store_true", help="time each of our launches beside its floor")
     add("--rounds", type=int, default=7)
@@ -177,8 +182,7 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def run_all(arguments: argparse.Namespace) -> None:
     names = arguments.contenders
     packages = sorted({PACKAGES[name] for name in names if name in PACKAGES})
     routing = "router" if OWN_ROUTER.intersection(names) else "skewed" if arguments.skewed else "uneven"
@@ -206,9 +210,15 @@ def main() -> None:
             print_rows(title, [*rows, ("total", total)], BREAKDOWN_COLUMNS)
 
     if arguments.json:
-        summary = {"routing": routing, "transposed": arguments.transposed, "runs": runs}
+        summary = {"routing": routing, "transposed": arguments.transposed, "triton": arguments.triton, "runs": runs}
         _timing.write_json(arguments.json, summary, *packages)
     exit_if_wrong(runs)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    with dispatch.force("triton") if arguments.triton else contextlib.nullcontext():
+        run_all(arguments)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Compiles the Triton grouped GEMM for each architecture in its table of tiles, with no GPU.
 
-Fails when a kernel needs more shared memory than such a card has or spills registers, and on NVIDIA's cards when a
-main loop on aligned 16-bit rows waits for a tile that it has just asked for, or for each wgmma.
+Fails when a kernel needs more shared memory than such a card has, or spills more than a few registers. On NVIDIA's
+cards it also fails when a main loop on aligned 16-bit rows waits for a tile that it has just asked for, or each wgmma.
 
     python -m scripts.check_triton [sm_80 ...]
 """
@@ -39,6 +39,7 @@ CARDS = {
     "sm_120": (GPUTarget("cuda", 120, 32), 99),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
 }
+STACK_BYTES = 16  # ptxas may spill a register or two by choice, to fit one more program on an SM
 SWIGLU = Activation(Function.SILU.value, Gate.CONCATENATED.value)
 FORMATS = {"mxfp4": quantize_mxfp4, "fp8": quantize_fp8, "int4": quantize_int4}
 
@@ -94,11 +95,11 @@ def launches() -> dict[str, Callable[[], Any]]:
     return found
 
 
-def compile_launch(architecture: str, launch: Callable[[], Any]) -> Any:
-    """The kernel that `launch` would run on that card."""
+def compile_launch(architecture: str, launch: Callable[[], Any], target: GPUTarget | None = None) -> Any:
+    """The kernel that `launch` would run on that card. Triton can launch nothing in this process afterwards."""
     run, kernels = triton.JITFunction.run, []
     card = SimpleNamespace(
-        get_current_target=lambda: CARDS[architecture][0],
+        get_current_target=lambda: target or CARDS[architecture][0],
         get_current_device=lambda: architecture,
         get_current_stream=lambda device: 0,
     )
@@ -107,9 +108,9 @@ def compile_launch(architecture: str, launch: Callable[[], Any]) -> Any:
     def compile_only(kernel: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
         kernels.append(run(kernel, *arguments, warmup=True, **options))
 
-    with mock.patch.object(triton.JITFunction, "run", compile_only):
-        with mock.patch.object(_plans, "architecture", lambda device: architecture):
-            launch()
+    on_that_card = mock.patch.object(_plans, "architecture", lambda device: architecture)
+    with on_that_card, mock.patch.object(triton.JITFunction, "run", compile_only):
+        launch()
     return kernels[0]
 
 
@@ -149,9 +150,9 @@ def check(job: tuple[str, str]) -> tuple[str, bool]:
     faults = list(stalls(kernel.asm["ttgir"], "packed" in product)) if pipelined else []
     if kilobytes > CARDS[architecture][1]:
         faults.append("too much shared memory")
-    if stack:
-        faults.append(f"{stack} bytes spilled")
-    line = f"{architecture:7} {product:30} {kilobytes:4.0f} KB {registers:4} registers  {', '.join(faults)}"
+    if stack > STACK_BYTES:
+        faults.append("too many spills")
+    line = f"{architecture:7} {product:30} {kilobytes:4.0f} KB {registers:4} registers {stack:4} B of stack  {', '.join(faults)}"
     return line.rstrip(), bool(faults)
 
 

@@ -29,10 +29,10 @@ launch, compiled = triton.JITFunction.run, {}
 
 
 def compile_products(kernel, *arguments, grid, warmup, **options):
-    if "PRECISION" in options:
+    if precision := options["PLAN"].precision.value if "PLAN" in options else options.get("PRECISION"):
         binary = launch(kernel, *arguments, grid=grid, warmup=True, **options)
         assert binary.asm["hsaco"]
-        compiled[binary.name] = [options["PRECISION"], binary.metadata.shared]
+        compiled[binary.name] = [precision, binary.metadata.shared]
 
 
 triton.JITFunction.run = compile_products

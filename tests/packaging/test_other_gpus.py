@@ -27,7 +27,7 @@ def test_float32_products_compile_for_amd_where_tf32_is_allowed(tmp_path, archit
     }
     command = [sys.executable, Path(__file__).with_name("compile_for_amd.py"), architecture]
     compiled = json.loads(subprocess.check_output(command, env=environment))
-    assert compiled.keys() == {"_matmul", "_sdd", "_sss"}
+    assert compiled.keys() == {"matmul_kernel", "_sdd", "_sss"}
     assert all(used == precision and shared_bytes <= 65536 for used, shared_bytes in compiled.values()), compiled
 
 

@@ -75,9 +75,9 @@ def weight_scales(
     """What `load_weights` needs beside a packed weight."""
     first, column = corner
     if FORM == "PACKED":
-        scales = load_scales(weight, expert, (column, first), (COLUMNS, PLAN.step), PLAN.format)
+        scales = load_scales(weight, expert, (column, first), COLUMNS, PLAN.step, PLAN.format)
     elif FORM == "PACKED_TRANSPOSED":
-        scales = load_scales(weight, expert, (first, column), (PLAN.step, COLUMNS), PLAN.format)
+        scales = load_scales(weight, expert, (first, column), PLAN.step, COLUMNS, PLAN.format)
     else:
         scales = tl.zeros([1], tl.float32)
     return scales
@@ -101,10 +101,10 @@ def load_weights(
     elif FORM == "COLUMN_MAJOR":
         values = weight.load([expert, first, column]).reshape(PLAN.step, COLUMNS)
     elif FORM == "PACKED":
-        values = load_packed(weight, scales, expert, (column, first), (COLUMNS, PLAN.step), PLAN.format)
+        values = load_packed(weight, scales, expert, (column, first), COLUMNS, PLAN.step, PLAN.format)
         values = values.to(PLAN.dtype).T
     elif FORM == "PACKED_TRANSPOSED":
-        values = load_packed(weight, scales, expert, (first, column), (PLAN.step, COLUMNS), PLAN.format).to(PLAN.dtype)
+        values = load_packed(weight, scales, expert, (first, column), PLAN.step, COLUMNS, PLAN.format).to(PLAN.dtype)
     else:
         matrix = transposed(expert_matrix(weight, expert, PLAN.vector))
         k, n = tl.arange(0, PLAN.step), column + tl.arange(0, COLUMNS)

@@ -38,25 +38,36 @@ def packed_operand(weight: PackedWeight) -> tuple[Any, ...]:
 
 @triton.jit
 def load_scales(
-    weight: tl.tuple, expert: tl.tensor, corner: tl.tuple, SHAPE: tl.constexpr, FORMAT: tl.constexpr
+    weight: tl.tuple,
+    expert: tl.tensor,
+    corner: tl.tuple,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
     """Those of the tile at `corner`, as they are stored: one for each row and run."""
     _, outputs, row_bytes, scales, expert_stride, row_stride, row_shift, column_shift = weight
     inputs = row_bytes if FORMAT == "FP8" else 2 * row_bytes
-    o, i = corner[0] + tl.arange(0, SHAPE[0]), corner[1] + _RUN * tl.arange(0, (SHAPE[1] + _RUN - 1) // _RUN)
+    o, i = corner[0] + tl.arange(0, OUTPUTS), corner[1] + _RUN * tl.arange(0, (INPUTS + _RUN - 1) // _RUN)
     rows = scales + expert.to(tl.int64) * expert_stride + (o >> row_shift).to(tl.int64) * row_stride
     return tl.load(rows[:, None] + (i >> column_shift)[None, :], (o < outputs)[:, None] & (i < inputs)[None, :], 0)
 
 
 @triton.jit
 def load_packed(
-    weight: tl.tuple, scales: tl.tensor, expert: tl.tensor, corner: tl.tuple, SHAPE: tl.constexpr, FORMAT: tl.constexpr
+    weight: tl.tuple,
+    scales: tl.tensor,
+    expert: tl.tensor,
+    corner: tl.tuple,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
     """The tile at `corner`, in float32. What lies outside the weight is finite, but need not be zero."""
     values, outputs, row_bytes = weight[:3]
     CODES: tl.constexpr = 1 if FORMAT == "FP8" else 2  # in a byte
-    o = corner[0] + tl.arange(0, SHAPE[0])
-    b = tl.multiple_of(corner[1] // CODES, SHAPE[1] // CODES) + tl.arange(0, SHAPE[1] // CODES)
+    o = corner[0] + tl.arange(0, OUTPUTS)
+    b = tl.multiple_of(corner[1] // CODES, INPUTS // CODES) + tl.arange(0, INPUTS // CODES)
     rows = values + (expert.to(tl.int64) * outputs + o) * row_bytes
     stored = tl.load(rows[:, None] + b[None, :], (o < outputs)[:, None] & (b < row_bytes)[None, :], other=0)
     if FORMAT == "FP8":
@@ -66,8 +77,8 @@ def load_packed(
     else:
         codes = tl.interleave(_int4(stored.to(tl.int32) & 15), _int4(stored.to(tl.int32) >> 4))
     factors = _e8m0(scales) if scales.dtype == tl.uint8 else scales.to(tl.float32)
-    spread = factors[:, :, None].broadcast_to(SHAPE[0], scales.shape[1], SHAPE[1] // scales.shape[1])
-    return codes * spread.reshape(SHAPE[0], SHAPE[1])
+    spread = factors[:, :, None].broadcast_to(OUTPUTS, scales.shape[1], INPUTS // scales.shape[1])
+    return codes * spread.reshape(OUTPUTS, INPUTS)
 
 
 @triton.jit

@@ -38,7 +38,7 @@ TILES = {
         "activated": Tiles(128, 256, 64, 8, 4, descriptors=True),
         "activation_grad": Tiles(128, 128, 64, 8, 3, descriptors=True, pieces=8, registers=128),
         "weight_grad": Tiles(128, 256, 64, 8, 4, descriptors=True),
-        "packed": Tiles(128, 128, 64, 8, 3, pieces=4),
+        "packed": Tiles(128, 128, 64, 8, 3, pieces=8, registers=128),
     },
     "sm_100": {  # 227 KB
         "matmul": Tiles(128, 256, 64, 8, 4, descriptors=True),
@@ -51,7 +51,7 @@ TILES = {
     "sm_80": {  # 163 KB
         "matmul": Tiles(128, 256, 32, 8, 4),
         "small": Tiles(128, 128, 32, 4, 4),
-        "activated": Tiles(128, 256, 32, 8, 4),
+        "activated": Tiles(128, 128, 32, 4, 4),
         "activation_grad": Tiles(128, 128, 32, 8, 4, pieces=2),
         "weight_grad": Tiles(128, 128, 32, 4, 4),
         "packed": Tiles(128, 128, 32, 8, 4, pieces=4),
@@ -68,7 +68,7 @@ TILES = {
         "matmul": Tiles(128, 128, 64, 8, 3, descriptors=True),
         "small": Tiles(128, 128, 64, 8, 3, descriptors=True),
         "activated": Tiles(128, 128, 64, 8, 3, descriptors=True),
-        "activation_grad": Tiles(128, 128, 64, 8, 3, descriptors=True, pieces=2),
+        "activation_grad": Tiles(128, 128, 64, 8, 3, descriptors=True, pieces=4),
         "weight_grad": Tiles(128, 128, 64, 8, 3, descriptors=True),
         "packed": Tiles(128, 128, 32, 8, 4, pieces=4),
     },

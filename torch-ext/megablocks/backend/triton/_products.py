@@ -75,7 +75,10 @@ def _begin(
         totals += (tl.zeros([PLAN.rows, PLAN.columns // len(columns)], PLAN.wide),)
     if extra is not None:
         thin, weight, rank = extra[:3], extra[3:7], extra[7]
-        in_order, ends = (rows[0], rows[0] + tl.arange(0, PLAN.rows), rows[2]), (whole_vectors(rank, PLAN.vector), outer)
+        in_order, ends = (
+            (rows[0], rows[0] + tl.arange(0, PLAN.rows), rows[2]),
+            (whole_vectors(rank, PLAN.vector), outer),
+        )
         totals = _accumulate(totals, thin, in_order, 0, (weight, weight), expert, columns, ends, "STRIDED", PLAN)
     return totals
 
