@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import importlib.util
 import sys
 from pathlib import Path
@@ -36,13 +37,13 @@ SHAPE, CPU = Shape(48, 64, 96, 4, 2), torch.device("cpu")
 def calls(monkeypatch):
     """The names of our functions, as the adapter calls them."""
     names = []
+
+    def counted(name, function, *args, **kwargs):
+        names.append(name)
+        return function(*args, **kwargs)
+
     for name in ("moe_experts", "grouped_experts"):
-
-        def counted(*args, name=name, function=getattr(ours, name), **kwargs):
-            names.append(name)
-            return function(*args, **kwargs)
-
-        monkeypatch.setattr(ours, name, counted)
+        monkeypatch.setattr(ours, name, functools.partial(counted, name, getattr(ours, name)))
     return names
 
 

@@ -1,4 +1,4 @@
-"""`permute` and `unpermute` over our gather and scatter. Their `row_id_map` is `slot_rows` [T, K], transposed and flat."""
+"""`permute` and `unpermute` over our gather and scatter. `row_id_map` is `slot_rows` [T, K], transposed and flat."""
 
 from __future__ import annotations
 
@@ -64,6 +64,6 @@ def unpermute(input_act: Tensor, row_id_map: Tensor, probs: Tensor | None = None
 
 
 def _inverse(places: Tensor, size: int) -> Tensor:
-    """int32 [size]: where in `places` each number stands, or -1. Entries of -1 land in a first place that is cut off."""
+    """int32 [size]: where in `places` each number stands, or -1. Entries of -1 land in a first place, then cut off."""
     positions = torch.arange(places.shape[0], dtype=torch.int32, device=places.device)
     return positions.new_full((size + 1,), -1).scatter(0, places.long() + 1, positions)[1:].clone()

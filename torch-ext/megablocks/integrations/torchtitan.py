@@ -20,7 +20,7 @@ from ..functional import ClampedSwiGLU, grouped_experts, moe_experts
 
 __all__ = ["RoutedExperts", "convert", "experts"]
 
-# Their weights are read and they are not called. So they go by exact name: LoRA and the quantised formats subclass them.
+# They are read, not called. So they go by exact name: LoRA and the quantised formats subclass them.
 _PLAIN_LINEARS = (
     "torchtitan.models.common.linear.linear.GroupedLinear",
     "torchtitan.models.gpt_oss.moe.GptOssGroupedLinear",
