@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from . import dispatch
+from .casts import master
 from .formats import PackedWeight
 from .operands import Adapter, Gradients, Kept, Layer, Routing, RowMap, Wanted
 from .reference import fp8_gemm
@@ -25,7 +26,7 @@ from .reference import fp8_gemm
 
 def forward(x: Tensor, routing: Routing, row_map: RowMap, layer: Layer, training: bool) -> tuple[Tensor, Kept, RowMap]:
     """The result, what backward needs if `training`, and the row map, which is made unless it is given."""
-    (up, down, activation, _), rows, products = layer, routing.rows(x), _products(layer, x.device)
+    (products, (up, down, activation, _)), rows = _products(layer, x.device), routing.rows(x)
     if row_map.offsets is None:
         row_map = _map_rows(routing, rows, layer.experts, x.device)
     offsets, gather, preact, up_thin, down_thin, activated = row_map.offsets, row_map.tokens, None, None, None, x
@@ -50,12 +51,13 @@ def down_backward(
     grad: Tensor, preact: Tensor, thin: Any, routing: Routing, row_map: RowMap, layer: Layer, wanted: Wanted, dots: Any
 ) -> Gradients:
     """`dots` [T, E] is `grad` times the bias, if there is one and the routing weights want a gradient."""
+    products, layer = _products(layer, grad.device)
     down, (offsets, gather, row_weights, slot_rows), ids = layer.down, row_map, routing.ids
     to_weights = dispatch.implementation("grouped_gemm", grad.device).weight_grad_matmul
     if ids is None:
         row_weights = routing.weights
     grad_thin, extra = _through(grad, len(preact), offsets, gather, _backwards(down.adapter))
-    grad_preact, weighted, partials = _products(layer, grad.device).activation_grad_matmul(
+    grad_preact, weighted, partials = products.activation_grad_matmul(
         grad, down.weight.mT, offsets, preact, row_weights, gather=gather, activation=layer.activation, **extra
     )
 
@@ -86,12 +88,13 @@ def down_backward(
 def up_backward(
     grad_preact: Tensor, x: Tensor, thin: Any, routing: Routing, row_map: RowMap, layer: Layer, wanted: Wanted
 ) -> Gradients:
+    products, layer = _products(layer, x.device)
     up, offsets, dense = layer.up, row_map.offsets, dispatch.implementation("grouped_gemm", x.device)
     grad_x = grad_bias = grad_a = grad_b = None
     grad_thin, extra = _through(grad_preact, len(grad_preact), offsets, None, _backwards(up.adapter))
     if wanted.rows:
         grad_x = x.new_empty(len(grad_preact), x.shape[1])
-        _products(layer, x.device).matmul(grad_preact, [part.mT for part in up.parts], offsets, grad_x, **extra)
+        products.matmul(grad_preact, [part.mT for part in up.parts], offsets, grad_x, **extra)
         grad_x = _to_tokens(grad_x, row_map, None)
 
     def to_weights(columns: Any, outs: Sequence[Any], add: bool, sum_of: str | None = None) -> Tensor | None:
@@ -118,6 +121,7 @@ def up_backward(
 
 def new_gradient(weight: Tensor) -> Tensor:
     """Dense, and in the weight's own order of dimensions, so that autograd adopts it without a copy."""
+    weight = master(weight)
     if weight.stride(1) == 1 and weight.stride(2) != 1:
         return weight.new_empty(weight.mT.shape).mT
     return weight.new_empty(weight.shape)
@@ -129,12 +133,13 @@ def without_spare_rows(rows: Any, offsets: Tensor) -> Tensor:
     return rows
 
 
-def _products(layer: Layer, device: torch.device) -> ModuleType:
-    """Those that read the layer's weights. Of the GPUs' kernels only the native passes have FP8 products."""
+def _products(layer: Layer, device: torch.device) -> tuple[ModuleType, Layer]:
+    """Those that read the weights, and the layer as they take it. On a GPU only the native passes have FP8 products."""
     if device.type == "cpu" and fp8_gemm.serves(layer):
-        return fp8_gemm
+        return fp8_gemm, layer
+    layer = layer.without_casts()
     packed = isinstance(layer.up.weight, PackedWeight) or isinstance(layer.down.weight, PackedWeight)
-    return dispatch.implementation("packed_gemm" if packed else "grouped_gemm", device)
+    return dispatch.implementation("packed_gemm" if packed else "grouped_gemm", device), layer
 
 
 def _through(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .activation import Activation
+from .casts import CastWeight, master
 from .formats import DENSE, FORMATS, PackedWeight
 
 ROUTING_SCHEMA = "Tensor? expert_ids, Tensor? expert_weights, Tensor? counts, SymInt? max_rows"
@@ -76,6 +77,13 @@ class Layer(NamedTuple):
     def experts(self) -> int:
         return (self.down if self.up.weight is None else self.up).weight.shape[0]
 
+    def without_casts(self) -> Layer:
+        up, down, activation, fp8 = self
+        if not (isinstance(up.weight, CastWeight) or isinstance(down.weight, CastWeight)):
+            return self
+        up, down = (Projection(master(each.weight), master(each.gate), *each[2:]) for each in (up, down))
+        return Layer(up, down, activation, fp8)
+
 
 def pack(up: Sequence[Any], down: Sequence[Any], activation: Activation, fp8: bool) -> tuple[Any, ...]:
     """The fields of a `Layer`, flat. It runs before any check, so it takes whatever a caller passed."""
@@ -113,7 +121,7 @@ class Kept(NamedTuple):
     """The rows that forward makes for backward."""
 
     preact: Any = None
-    up_thin: Any = None  # of the adapters
+    up_thin: Any = None  # of the adapters; or the casts (casts.py) that a native pass made, the gate's first
     down_thin: Any = None
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import composed, native, settings
+from .casts import CastWeight, check_current
 from .groups import send_sizes
 from .operands import LAYER_SCHEMA, ROUTING_SCHEMA, ROW_MAP_SCHEMA, Layer, Routing, RowMap, Wanted
 
@@ -16,7 +17,7 @@ from .operands import LAYER_SCHEMA, ROUTING_SCHEMA, ROW_MAP_SCHEMA, Layer, Routi
 OPERANDS = f"Tensor x, {ROUTING_SCHEMA}, {ROW_MAP_SCHEMA}, {LAYER_SCHEMA}"
 NAMES = [argument.split()[1] for argument in OPERANDS.split(", ")]
 ROUTING, ROW_MAP, LAYER, END = *map(NAMES.index, ("expert_ids", "offsets", "w_gate")), len(NAMES)
-_DOWN_BIAS = NAMES.index("down_bias")
+_DOWN_BIAS, _SCALES, _FORMAT = map(NAMES.index, ("down_bias", "gate_scales", "format"))
 
 
 def unpack(operands: Sequence[Any]) -> tuple[Tensor, Routing, RowMap, Layer]:
@@ -29,6 +30,8 @@ def forward(
 ) -> Sequence[Any]:
     """The result, with `count` each expert's slots, and then the fields of `Kept` and of `RowMap`."""
     x, ids, weights, counts, max_rows = operands[:ROW_MAP]
+    if operands[_FORMAT] == CastWeight.format:
+        check_current(operands[_SCALES : _SCALES + 3])
     if counts is not None and counts.is_cpu:
         counts = send_sizes("counts", counts, x.shape[0], x.device)
     if settings.batch_invariant and (x.data_ptr() % 16 or x.stride(0) != x.shape[1]):  # these choose kernels

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._aliasing import repeats_elements
 from .._checks import COMPUTE_DTYPES, check_tensor
+from ..backend.casts import CastWeight, master
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -16,15 +17,15 @@ class AccumulatedWeight:
     """Stands for `weight`. Each backward pass adds its gradient to `into`, unrounded, and autograd gets none.
 
     Attributes:
-        weight: [E, out, in]. It need not require a gradient.
+        weight: [E, out, in], or its `quantize_fp8(trainable=True)`. It need not require a gradient.
         into: of the same shape, in float32 or in `weight`'s dtype. The two may differ in their strides.
     """
 
-    weight: Tensor
+    weight: Tensor | CastWeight
     into: Tensor
 
     def __post_init__(self) -> None:
-        weight, into = self.weight, self.into
+        weight, into = master(self.weight), self.into
         check_tensor("weight", weight, shape=("E", "out", "in"), dtypes=COMPUTE_DTYPES)
         dtypes = (torch.float32,) if weight.dtype == torch.float32 else (torch.float32, weight.dtype)
         check_tensor("into", into, shape=weight.shape, dtypes=dtypes, device=weight.device)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._aliasing import repeats_elements
 from .._checks import COMPUTE_DTYPES, check_int, check_shape, check_tensor, checked_integers
+from ..backend.casts import CastWeight
 from ..backend.formats import FORMATS, PackedWeight
 from ..backend.operands import Layer, Routing
 
@@ -48,11 +49,18 @@ def checked_counts(rows: Tensor, routing: Routing, experts: int) -> Routing:
 
 
 def check_layer(x: Tensor, layer: Layer) -> None:
-    (w_up, w_gate, up_bias, _), (w_down, _, down_bias, _), activation, _ = layer
+    (w_up, w_gate, up_bias, _), (w_down, _, down_bias, _), activation, fp8 = layer
     hidden, joined = x.shape[-1], activation.gate and w_gate is None
     like_x: dict[str, Any] = {"dtypes": (x.dtype,), "device": x.device}
 
     def check_weight(name: str, weight: Any, shape: Sequence[int | str]) -> None:
+        if isinstance(w_up, CastWeight):
+            if not isinstance(weight, CastWeight):
+                got = type(weight).__name__
+                raise TypeError(f"{name}: expected a cast from quantize_fp8(trainable=True), as w_up is one, got {got}")
+            if not fp8:
+                raise ValueError("precision: expected 'fp8' for weights from quantize_fp8(trainable=True), got None")
+            return check_tensor(name, weight.values, shape=shape, **like_x)
         if not isinstance(w_up, PackedWeight):
             if isinstance(weight, PackedWeight):
                 raise TypeError(f"{name}: expected a tensor, as w_up is one, got {type(weight).__name__}")

@@ -19,16 +19,20 @@ from .._flops import register_flops
 from .._ops import add_op_namespace_prefix
 from .._transforms import eager_apply, is_eager, needs_gradient
 from ..backend import composed, native, passes
+from ..backend.casts import CastWeight, is_current
 from ..backend.formats import DENSE
 from ..backend.operands import LAYER_TENSORS, Gradients, Kept, Layer, Projection, Routing, RowMap, Wanted, pack
 from ..backend.passes import END, LAYER, NAMES, OPERANDS, ROW_MAP, unpack
 from ..backend.reference.row_map import new_row_map
+from . import _kept_casts
 
 _NUMBERS = LAYER + LAYER_TENSORS
 _X, _WEIGHTS, _W_GATE, _W_UP, _W_DOWN = map(NAMES.index, ("x", "expert_weights", "w_gate", "w_up", "w_down"))
 _UP_BIAS, _DOWN_BIAS = map(NAMES.index, ("up_bias", "down_bias"))
 _UP_A, _UP_B, _DOWN_A, _DOWN_B = map(NAMES.index, ("up_a", "up_b", "down_a", "down_b"))
+_FP8 = NAMES.index("fp8")
 _NO_MAP, _NO_BUFFERS = tuple(RowMap()), (None, None, None)
+_TRAINABLE = (DENSE, CastWeight.format)
 
 
 def run_unchecked(x: Tensor, routing: tuple[Any, ...], layer: tuple[Any, ...], count: bool) -> tuple[Any, Any] | None:
@@ -36,10 +40,13 @@ def run_unchecked(x: Tensor, routing: tuple[Any, ...], layer: tuple[Any, ...], c
     tensors = routing[:3] + layer[:LAYER_TENSORS] + (x,)
     if not is_eager(tensors) or not native.serves(x):
         return None
+    format = layer[LAYER_TENSORS]
+    if format == CastWeight.format and not (layer[LAYER_TENSORS + 1] and all(map(is_current, layer[5:8]))):
+        return None
     if not needs_gradient(tensors):
         result = native.forward(x, *routing, *layer, False, False, None)[1]
         return None if result is None else (result, None)
-    if x.dim() != 2 or (layer[LAYER_TENSORS] != DENSE and needs_gradient(layer[:3] + layer[5:8])):  # packed, not frozen
+    if x.dim() != 2 or (format not in _TRAINABLE and needs_gradient(layer[:3] + layer[5:8])):
         return None
     made = native.forward(x, *routing, *layer, True, count, None)
     return (_attach(x, *routing, *_NO_MAP, *layer, *_NO_BUFFERS, made[1:]), made[2]) if made[0] else None
@@ -120,7 +127,7 @@ def _differentiate(ctx: Any, grad: Any, *_: None) -> tuple[Tensor | None, ...]:
         found[_X] = grad
         return tuple(found)
 
-    del preact  # or it would lie beside the up projection's buffers, and raise the peak by a fifth
+    del preact, down_thin  # or they would lie beside the up projection's buffers, and raise the peak by a fifth
     if eager:
         ctx.maybe_clear_saved_tensors()
     parameters = (needs[_W_GATE], needs[_W_UP], needs[_UP_BIAS], needs[_UP_A] or needs[_UP_B])
@@ -184,6 +191,8 @@ _MADE_MAP = 1 + len(Kept._fields)
 def experts(*arguments: Any) -> tuple[Tensor, ...]:
     """The result, what is `Kept`, and the row map unless it was given."""
     result, _, *rest = passes.forward(arguments, training=True)
+    if arguments[_FP8]:
+        rest[1:3] = _kept_casts.as_promised(arguments, rest[1:3])
     if arguments[ROW_MAP] is not None:
         rest[-len(_NO_MAP) :] = _NO_MAP
     return _tensor_results((result, *rest), result)
@@ -198,17 +207,20 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
         made = RowMap(offsets) if ids is None else RowMap(*new_row_map(ids, weights, layer.experts, rows))
     preact = None if up.weight is None else x.new_empty(rows, up.columns)
     thin = [None if each.adapter is None else x.new_empty(rows, each.adapter.a.shape[1]) for each in (up, down)]
+    if _kept_casts.are_promised(x, layer):
+        thin = [_kept_casts.new_casts(each) for each in (up, down)]
     if down.weight is None:
         return _tensor_results((preact, None, *thin, *made), x)
     return _tensor_results((x.new_empty(rows if ids is None else ids.shape[0], down.columns), preact, *thin, *made), x)
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _, routing, row_map, (up, down, *_) = unpack(inputs)
+    x, routing, row_map, layer = unpack(inputs)
     if row_map.offsets is None:
         row_map = RowMap(output[_MADE_MAP]) if routing.ids is None else RowMap(*output[_MADE_MAP:])
     ctx.mark_non_differentiable(*output[1:])
-    is_kept = (up.weight is not None and down.weight is not None, up.adapter is not None, down.adapter is not None)
+    (up, down, *_), casts = layer, _kept_casts.are_promised(x, layer)
+    is_kept = (up.weight is not None and down.weight is not None, casts or up.adapter, casts or down.adapter)
     _save(ctx, inputs, (*(tensor if real else None for tensor, real in zip(output[1:], is_kept)), *row_map))
 
 
@@ -217,7 +229,9 @@ experts.register_autograd(_differentiate, setup_context=_setup_context)
 
 def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     grad, preact, thin, *flags = arguments[END:]
-    wanted: Any = [each.data if isinstance(each, Tensor) else each for each in flags]  # with version counters of their own
+    if arguments[_FP8] and _kept_casts.are_blank(arguments):
+        thin = None
+    wanted: Any = [each.data if isinstance(each, Tensor) else each for each in flags]  # with their own versions
     return _tensor_results(passes.backward(arguments[:END], grad, preact, thin, Wanted(*wanted)), grad)
 
 

@@ -11,7 +11,9 @@ from torch.compiler import is_compiling
 
 from .._autocast import autocast, is_autocast
 from .._checks import COMPUTE_DTYPES, check_tensor
+from ..backend import settings
 from ..backend.activation import Activation
+from ..backend.casts import CastWeight, master
 from ..backend.formats import PackedWeight
 from ..backend.operands import Layer, Projection, Routing, RowMap, pack
 from ..backend.reference._activation import split_gate
@@ -45,7 +47,8 @@ def moe_experts(
     """Sends each token through its chosen experts and returns the weighted sum of their outputs.
 
     Any weight may be an `AccumulatedWeight`. Or all may be packed, and frozen, in one format: `FP8Weight`, `INT4Weight`
-    or `MXFP4Weight`. Any of these may be the base of a `LoRAWeight`.
+    or `MXFP4Weight`. Or all may come from `quantize_fp8(trainable=True)`. Any of these may be the base of a
+    `LoRAWeight`.
 
     Args:
         x: [..., H].
@@ -122,6 +125,9 @@ def run_experts(
     between = describe(activation, gate, w_gate is not None)
     if (fp8 := precision is not None) and not (isinstance(precision, str) and precision == "fp8"):
         raise ValueError(f"precision: expected None or 'fp8', got {precision!r}")
+    if fp8 and settings.batch_invariant:  # whether dense weights are worth a cast depends on the batch
+        base = split_adapters(up[0])[0]
+        fp8 = isinstance(base.weight if isinstance(base, AccumulatedWeight) else base, PackedWeight)
     if isinstance(x, Tensor):
         if is_autocast(x):
             x, up, down = autocast(x), _autocast_each(up), _autocast_each(down)
@@ -186,12 +192,14 @@ def _bare(layer: Layer) -> tuple[Layer, tuple[Any, ...], list[list[LoRAWeight]]]
     up, down, activation, fp8 = layer
     weights, buffers, adapters = [], [], []
     for given in (up.gate, up.weight, down.weight):
-        (weight, around), buffer = split_adapters(given), None
-        if isinstance(weight, AccumulatedWeight):
-            buffer, weight = weight.into, weight.weight
-            if torch.is_grad_enabled() and not weight.requires_grad:  # or there might be no backward pass
-                weight = weight.detach().requires_grad_()
-        weights.append(autocast(weight) if weight is not given and isinstance(weight, Tensor) else weight)
+        (base, around), buffer = split_adapters(given), None
+        if isinstance(base, AccumulatedWeight):
+            buffer, base = base.into, base.weight
+        weight = master(base)
+        if buffer is not None and torch.is_grad_enabled() and not weight.requires_grad:
+            weight = weight.detach().requires_grad_()  # or there might be no backward pass
+        weight = autocast(weight) if weight is not given and isinstance(weight, Tensor) else weight
+        weights.append(CastWeight(weight, base.scales) if isinstance(base, CastWeight) else weight)
         buffers.append(buffer)
         adapters.append(around)
     up, down = Projection(weights[1], weights[0], up.bias), Projection(weights[2], None, down.bias)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from .._checks import COMPUTE_DTYPES, check_tensor
-from ..backend import fp8, int4
+from .._custom_op import custom_op
+from .._ops import add_op_namespace_prefix
+from ..backend import casts, dispatch, fp8, int4
+from ..backend.casts import CastWeight
 from ..backend.formats import PackedWeight
 from ..backend.fp8 import FP8Weight
 from ..backend.int4 import INT4Weight
@@ -29,14 +32,32 @@ def quantize_mxfp4(weight: Tensor) -> MXFP4Weight:
     return _fill(MXFP4Weight(scales.new_empty(*scales.shape, _mxfp4.BLOCK // 2), scales), weight, _mxfp4.quantize)
 
 
-def quantize_fp8(weight: Tensor, *, scaling: str = "block", scale_dtype: torch.dtype = torch.float32) -> FP8Weight:
+@overload
+def quantize_fp8(
+    weight: Tensor, *, scaling: str = ..., scale_dtype: torch.dtype = ..., trainable: Literal[False] = ...
+) -> FP8Weight: ...
+@overload
+def quantize_fp8(weight: Tensor, *, trainable: Literal[True]) -> CastWeight: ...
+def quantize_fp8(
+    weight: Tensor, *, scaling: str = "block", scale_dtype: torch.dtype = torch.float32, trainable: bool = False
+) -> FP8Weight | CastWeight:
     """Rounds `weight` [E, out, in] to E4M3, by the rules of `quantize_mxfp4`.
 
     Args:
         scaling: what shares a scale: a "block" of 128 x 128, a "row" or an "expert".
         scale_dtype: float32, bfloat16, float16, or float8_e8m0fnu for powers of two.
+        trainable: make the casts that `precision="fp8"` would make in each call, at two bytes a parameter. The result
+            stands for `weight`, which gets the gradient, and is refused once `weight` has changed.
     """
     _check_weight(weight, 1)
+    _check_choice("trainable", trainable, (False, True))
+    if trainable:
+        _check_choice("scaling with trainable=True", scaling, ("block",))
+        _check_choice("scale_dtype with trainable=True", scale_dtype, (torch.float32,))
+        cast = CastWeight(weight, cast_fp8(weight.detach()))
+        if not torch.compiler.is_compiling() and type(cast.scales) is Tensor:
+            casts.watch(cast.scales, weight)
+        return cast
     _check_choice("scaling", scaling, ("block", "row", "expert"))
     _check_choice("scale_dtype", scale_dtype, fp8.SCALE_DTYPES)
     (experts, outputs, inputs), side = weight.shape, _scaled.FP8_BLOCK
@@ -44,6 +65,14 @@ def quantize_fp8(weight: Tensor, *, scaling: str = "block", scale_dtype: torch.d
     scales = weight.new_empty(experts, *shapes[scaling], dtype=scale_dtype)
     packed = FP8Weight(weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn), scales)
     return _fill(packed, weight, lambda matrix: _scaled.quantize_fp8(matrix, packed.block, scale_dtype))
+
+
+@custom_op(add_op_namespace_prefix("cast_fp8"), mutates_args=())
+def cast_fp8(weight: Tensor) -> Tensor:
+    return dispatch.implementation("cast_fp8", weight.device).cast_fp8(weight)
+
+
+cast_fp8.register_fake(lambda weight: weight.new_empty(casts.cast_bytes(weight.shape), dtype=torch.uint8))
 
 
 def quantize_int4(weight: Tensor, *, group_size: int = 32, scale_dtype: torch.dtype = torch.bfloat16) -> INT4Weight:
@@ -70,9 +99,9 @@ def dequantize_mxfp4(weight: MXFP4Weight, dtype: torch.dtype = torch.bfloat16) -
     return _dequantize(weight, MXFP4Weight, dtype)
 
 
-def dequantize_fp8(weight: FP8Weight, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def dequantize_fp8(weight: FP8Weight | CastWeight, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """The values of `weight`, [E, out, in]: each code times its scale in float32, rounded to `dtype`."""
-    return _dequantize(weight, FP8Weight, dtype)
+    return _dequantize(weight, CastWeight if isinstance(weight, CastWeight) else FP8Weight, dtype)
 
 
 def dequantize_int4(weight: INT4Weight, dtype: torch.dtype = torch.bfloat16) -> Tensor:

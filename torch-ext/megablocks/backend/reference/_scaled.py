@@ -25,6 +25,16 @@ def quantize_fp8(matrix: Tensor, block: tuple[int, int], scale_dtype: torch.dtyp
     return codes.to(torch.float8_e4m3fn), scales
 
 
+def cast_blocks(matrix: Tensor, height: int) -> tuple[Tensor, Tensor]:
+    """The cast of `precision="fp8"`, in blocks of `height` x 128. A block that is not finite then reads as NaN."""
+    rows, columns = matrix.shape
+    padded = F.pad(matrix.float(), (0, -columns % FP8_BLOCK, 0, -rows % height))
+    blocks = padded.reshape(padded.shape[0] // height, height, padded.shape[1] // FP8_BLOCK, FP8_BLOCK)
+    scales = (blocks.abs().amax((1, 3), keepdim=True) / _FP8_LARGEST).clamp(min=torch.finfo(torch.float32).tiny)
+    codes = (blocks / scales).clamp(-_FP8_LARGEST, _FP8_LARGEST).to(torch.float8_e4m3fn)
+    return codes.reshape(padded.shape)[:rows, :columns], scales[:, 0, :, 0]
+
+
 def dequantize_int4(packed: Tensor, scales: Tensor, group_size: int) -> Tensor:
     codes = (packed[..., None] >> _shifts(packed) & 15).flatten(-2) - _INT4_BIAS
     return codes * _spread(scales, (1, group_size), codes.shape)

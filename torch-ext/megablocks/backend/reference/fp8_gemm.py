@@ -10,15 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..casts import master
 from ..fp8 import FP8Weight
 from ..operands import Layer
 from . import packed_gemm
-from ._scaled import FP8_BLOCK
-
-_LARGEST = 448.0
+from ._scaled import FP8_BLOCK, cast_blocks, dequantize_fp8
 
 
 def serves(layer: Layer) -> bool:
@@ -26,7 +24,8 @@ def serves(layer: Layer) -> bool:
     up, down, _, fp8 = layer
     if not fp8 or up.adapter or down.adapter or up.weight is None or down.weight is None:
         return False
-    return isinstance(up.weight, FP8Weight) or (isinstance(up.weight, Tensor) and up.weight.dtype != torch.float64)
+    weight = master(up.weight)
+    return isinstance(weight, FP8Weight) or (isinstance(weight, Tensor) and weight.dtype != torch.float64)
 
 
 def matmul(x: Tensor, weights: Sequence[Any], *operands: Any, **options: Any) -> None:
@@ -47,12 +46,7 @@ def activation_grad_matmul(grad: Tensor, weight: Any, *operands: Any, **options:
 
 def rounded(matrix: Tensor, height: int) -> Tensor:
     """In float32, after a round trip through E4M3 in blocks of `height` x 128. One that is not finite becomes NaN."""
-    rows, columns = matrix.shape
-    padded = F.pad(matrix.float(), (0, -columns % FP8_BLOCK, 0, -rows % height))
-    blocks = padded.reshape(padded.shape[0] // height, height, padded.shape[1] // FP8_BLOCK, FP8_BLOCK)
-    scales = (blocks.abs().amax((1, 3), keepdim=True) / _LARGEST).clamp(min=torch.finfo(torch.float32).tiny)
-    codes = (blocks / scales).clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
-    return (codes.float() * scales).view(padded.shape)[:rows, :columns]
+    return dequantize_fp8(*cast_blocks(matrix, height), (height, FP8_BLOCK))
 
 
 class _Cast:
