@@ -21,7 +21,7 @@ def test_only_sound_candidates_are_timed(monkeypatch):
     for module in (_workload, triton_sweep):
         monkeypatch.setattr(module, "normal", normal)
     monkeypatch.setattr(triton_sweep, "compile_all", lambda launches, _: {key: broken not in key for key in launches})
-    monkeypatch.setattr(_timing, "take_turns", lambda calls, **_: {key: 1 if key == sound else 2 for key in calls})
+    monkeypatch.setattr(_timing, "take_turns", lambda turns, **_: {key: 1 if key == sound else 2 for key in turns})
     rows = triton_sweep.measure(_workload.Workload(_workload.Shape(12, 32, 16, 2, 2)), [sound, broken], 1, {})
     assert [row[4] for row in rows] == ["best", "table", "did not compile"] * 6 + ["table", "best"]
     assert [row[3] for row in rows[-2:]] == [1, 0.5] and math.isnan(rows[2][2])

@@ -48,7 +48,8 @@ def load_scales(
     """Those of the tile at `corner`, as they are stored: one for each row and run."""
     _, outputs, row_bytes, scales, expert_stride, row_stride, row_shift, column_shift = weight
     inputs = row_bytes if FORMAT == "FP8" else 2 * row_bytes
-    o, i = corner[0] + tl.arange(0, OUTPUTS), corner[1] + _RUN * tl.arange(0, (INPUTS + _RUN - 1) // _RUN)
+    # The tensors come first: in Triton's interpreter, a constant plus a tensor is a constant.
+    o, i = tl.arange(0, OUTPUTS) + corner[0], tl.arange(0, (INPUTS + _RUN - 1) // _RUN) * _RUN + corner[1]
     rows = scales + expert.to(tl.int64) * expert_stride + (o >> row_shift).to(tl.int64) * row_stride
     return tl.load(rows[:, None] + (i >> column_shift)[None, :], (o < outputs)[:, None] & (i < inputs)[None, :], 0)
 
