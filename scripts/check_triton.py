@@ -92,6 +92,7 @@ def launches() -> dict[str, Callable[[], Any]]:
         found.update({f"{name}, packed {format}": products[name] for name in ("up", "grad preact")})
     found["up, packed mxfp4, few rows"] = step(packed["mxfp4"], dtype, count=8)["up"]
     found["grad x, packed fp8, few rows"] = step(packed["fp8"], dtype, count=8)["grad x"]
+    found["down, packed int4, float64"] = step(packed["int4"], torch.float64)["down"]
     return found
 
 
@@ -146,14 +147,14 @@ def check(job: tuple[str, str]) -> tuple[str, bool]:
     architecture, product = job
     kernel = compile_launch(architecture, launches()[product])
     (registers, stack), kilobytes = registers_and_spills(kernel), kernel.metadata.shared / 1024
-    pipelined = "amdgcn" not in kernel.asm and not re.search("unaligned|32", product)
+    pipelined = "amdgcn" not in kernel.asm and not re.search("unaligned|32|64", product)
     faults = list(stalls(kernel.asm["ttgir"], "packed" in product)) if pipelined else []
     if kilobytes > CARDS[architecture][1]:
         faults.append("too much shared memory")
     if stack > STACK_BYTES:
         faults.append("too many spills")
-    line = f"{architecture:7} {product:30} {kilobytes:4.0f} KB {registers:4} registers {stack:4} B of stack  {', '.join(faults)}"
-    return line.rstrip(), bool(faults)
+    line = f"{architecture:7} {product:30} {kilobytes:4.0f} KB {registers:4} registers {stack:4} B of stack"
+    return "  ".join([line, *faults]), bool(faults)
 
 
 def main() -> None:

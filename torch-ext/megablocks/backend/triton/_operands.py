@@ -101,10 +101,9 @@ def load_weights(
     elif FORM == "COLUMN_MAJOR":
         values = weight.load([expert, first, column]).reshape(PLAN.step, COLUMNS)
     elif FORM == "PACKED":
-        values = load_packed(weight, scales, expert, (column, first), COLUMNS, PLAN.step, PLAN.format)
-        values = values.to(PLAN.dtype).T
+        values = load_packed(weight, scales, expert, (column, first), COLUMNS, PLAN.step, PLAN).T
     elif FORM == "PACKED_TRANSPOSED":
-        values = load_packed(weight, scales, expert, (first, column), PLAN.step, COLUMNS, PLAN.format).to(PLAN.dtype)
+        values = load_packed(weight, scales, expert, (first, column), PLAN.step, COLUMNS, PLAN)
     else:
         matrix = transposed(expert_matrix(weight, expert, PLAN.vector))
         k, n = tl.arange(0, PLAN.step), column + tl.arange(0, COLUMNS)

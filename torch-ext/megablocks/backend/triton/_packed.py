@@ -62,14 +62,15 @@ def load_packed(
     corner: tl.tuple,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    FORMAT: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> tl.tensor:
-    """The tile at `corner`, in float32. What lies outside the weight is finite, but need not be zero."""
-    values, outputs, row_bytes = weight[:3]
+    """The tile at `corner`, in the rows' dtype. What lies outside the weight is finite, but need not be zero."""
+    FORMAT: tl.constexpr = PLAN.format
+    data, outputs, row_bytes = weight[:3]
     CODES: tl.constexpr = 1 if FORMAT == "FP8" else 2  # in a byte
     o = corner[0] + tl.arange(0, OUTPUTS)
     b = tl.multiple_of(corner[1] // CODES, INPUTS // CODES) + tl.arange(0, INPUTS // CODES)
-    rows = values + (expert.to(tl.int64) * outputs + o) * row_bytes
+    rows = data + (expert.to(tl.int64) * outputs + o) * row_bytes
     stored = tl.load(rows[:, None] + b[None, :], (o < outputs)[:, None] & (b < row_bytes)[None, :], other=0)
     if FORMAT == "FP8":
         codes = _e4m3(stored)
@@ -79,7 +80,12 @@ def load_packed(
         codes = tl.interleave(_int4(stored.to(tl.int32) & 15), _int4(stored.to(tl.int32) >> 4))
     factors = _e8m0(scales) if scales.dtype == tl.uint8 else scales.to(tl.float32)
     spread = factors[:, :, None].broadcast_to(OUTPUTS, scales.shape[1], INPUTS // scales.shape[1])
-    return codes * spread.reshape(OUTPUTS, INPUTS)
+    values = (codes * spread.reshape(OUTPUTS, INPUTS)).to(PLAN.dtype)
+    if PLAN.dtype == tl.float64:
+        # Triton lays out an operand by the width at which it was loaded, and its float64 product has no layout for
+        # bytes. It does not look past a reduction.
+        values = tl.sum(values[:, :, None], 2)
+    return values
 
 
 @triton.jit
