@@ -28,9 +28,10 @@ class Tiles(NamedTuple):
 
 
 _SHORT = 512  # a product with a reduction this short spends much of its time storing, which a second program hides
+_THIN = 128  # a result this narrow would leave half of a wide tile empty
 
 # For aligned operands of 16 bits. A card takes the entry of the architecture whose shared memory it has.
-# "small" is for a short reduction or a result of one column tile, and "packed" for every product that unpacks.
+# "small" is for a short reduction or a thin result, and "packed" for every product that unpacks.
 TILES = {
     "sm_90": {  # 227 KB
         "matmul": Tiles(128, 256, 64, 8, 4, descriptors=True),
@@ -111,15 +112,20 @@ def choose(product: Product) -> Tiles:
         return TF32 if on_tensor_cores else WITHOUT_TENSOR_CORES
     if product.vector == 1:
         return UNALIGNED
-    table = TILES[product.card]
     if product.format != "DENSE":
-        return FEW_ROWS if product.mean_rows <= FEW_ROWS.rows and not settings.batch_invariant else table["packed"]
-    if product.kernel in ("matmul", "weight_grad"):
-        if product.width <= NARROW.columns:
-            return NARROW
-        if product.width <= table["small"].columns or (product.kernel == "matmul" and product.depth <= _SHORT):
-            return table["small"]
-    return table[product.kernel]
+        if product.mean_rows <= FEW_ROWS.rows and not settings.batch_invariant:
+            return FEW_ROWS
+    elif product.kernel in ("matmul", "weight_grad") and product.width <= NARROW.columns:
+        return NARROW
+    return TILES[product.card][entry(product)]
+
+
+def entry(product: Product) -> str:
+    """Which of a card's tiles serves a product on aligned operands of 16 bits."""
+    if product.format != "DENSE":
+        return "packed"
+    thin = product.kernel in ("matmul", "weight_grad") and product.width <= _THIN
+    return "small" if thin or (product.kernel == "matmul" and product.depth <= _SHORT) else product.kernel
 
 
 class Plan(str):
