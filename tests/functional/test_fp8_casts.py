@@ -82,10 +82,12 @@ def test_a_cast_older_than_its_weight_is_refused(device, change, how):
             run(**layer)
 
 
-def test_another_parameters_optimizer_leaves_a_cast_current():
-    cast = quantize_fp8(torch.nn.Parameter(torch.randn(1, 8, 8)), trainable=True)
-    CHANGES["fused optimizer"](torch.nn.Parameter(torch.randn(4)))
-    assert cast.is_current
+def test_an_optimizer_that_holds_a_copy_of_the_weight():
+    weight = torch.nn.Parameter(torch.randn(1, 8, 8).bfloat16())
+    cast, copy = quantize_fp8(weight, trainable=True), torch.nn.Parameter(weight.float())
+    CHANGES["optimizer"](copy)
+    weight.data.copy_(copy)
+    assert not cast.is_current and not cast.to("cpu").is_current and quantize_fp8(weight, trainable=True).is_current
 
 
 def test_inference_mode(device):

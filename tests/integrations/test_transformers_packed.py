@@ -1,4 +1,4 @@
-"""Packed experts in transformers: `FP8Experts`, `keep_packed` and `quantize_experts`, against `eager` on their values."""
+"""Packed experts in transformers: `FP8Experts`, `keep_packed` and `quantize_experts`, against `eager`."""
 
 import copy
 import importlib
@@ -76,7 +76,7 @@ def experts_of(model):
 
 
 def assert_acts_like(model, expanded, device, kind):
-    """It holds weights of this `kind`, generates the same tokens, and gives the rest of the model the same gradients."""
+    """It holds weights of this `kind`, generates the same tokens, and gives the other layers the same gradients."""
     model, expanded, prompt = model.to(device).eval(), expanded.to(device).eval(), random_tokens(device, 5)
     assert all(isinstance(weight, kind) for weight in _weights.read_weights(experts_of(model)))
     options = {"max_new_tokens": 3, "do_sample": False, "attention_mask": torch.ones_like(prompt)}

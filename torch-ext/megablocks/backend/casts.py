@@ -46,7 +46,7 @@ class CastWeight(PackedWeight):
 
     @property
     def is_current(self) -> bool:
-        """False once the weight has changed. A write through its `.data` goes unseen, unless an optimizer makes it."""
+        """False once the weight has changed, or any optimizer has stepped. Other writes through `.data` go unseen."""
         return is_current(self.scales)
 
     @property
@@ -99,26 +99,30 @@ def _padded(size: int) -> int:
 def watch(casts: Tensor, weight: Tensor) -> None:
     owner = weight if weight._base is None else weight._base
     if not owner.is_inference():  # those have no version
-        storage: Any = owner.untyped_storage()
-        storage.was_cast = True
-        casts.cast_from = owner, owner._version, storage  # type: ignore[attr-defined]
-        _watch_optimizers()
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    """Fused optimizers, torch's own among them, change a parameter and leave its version as it was."""
-
-    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        stepped = (each for group in optimizer.param_groups for each in group["params"] if each.layout == torch.strided)
-        torch.autograd.graph.increment_version([p for p in stepped if hasattr(p.untyped_storage(), "was_cast")])
-
-    register_optimizer_step_post_hook(after_step)
+        casts.cast_from = owner, owner.untyped_storage(), owner._version, _steps()[0]  # type: ignore[attr-defined]
 
 
 def is_current(casts: Tensor | None) -> bool:
-    owner, version, storage = getattr(casts, "cast_from", (None, None, None))
-    return owner is None or (owner._version == version and owner.untyped_storage() is storage)
+    if (noted := getattr(casts, "cast_from", None)) is None:
+        return True
+    owner, storage, version, steps = noted
+    return owner._version == version and _steps()[0] == steps and owner.untyped_storage() is storage
+
+
+@functools.cache
+def _steps() -> list[int]:
+    """Counts the steps of all optimizers, from the first cast on.
+
+    Fused ones change a parameter and leave its version as it was. Under FSDP or with float32 copies, an optimizer does
+    not even hold the tensor that it changes in the end.
+    """
+    count = [0]
+
+    def after_step(*_: Any) -> None:
+        count[0] += 1
+
+    register_optimizer_step_post_hook(after_step)
+    return count
 
 
 def check_current(casts: Sequence[Tensor | None]) -> None:
@@ -126,6 +130,6 @@ def check_current(casts: Sequence[Tensor | None]) -> None:
     for name, each in zip(("w_gate", "w_up", "w_down"), casts):
         if not is_current(each):
             raise ValueError(
-                f"{name}: expected a cast of the weight as it is now, got one from before the weight changed. "
-                "Call quantize_fp8(weight, trainable=True) again after each step of the optimizer."
+                f"{name}: expected a cast of the weight as it is now, got one from before a change to it or a step of "
+                "an optimizer. Call quantize_fp8(weight, trainable=True) again."
             )

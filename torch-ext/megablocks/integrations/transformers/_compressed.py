@@ -96,7 +96,7 @@ class CompressedQuantizer(ExpertsQuantizer):
         config.ignore = list(dict.fromkeys([*(getattr(config, "ignore", None) or ()), *names]))
 
     def _drop_activation_scales(self, model: Any) -> None:
-        """Activations are not quantised here. A saved checkpoint lacks their fixed scales, and must not promise them."""
+        """Fixed scales of activations are not used. A saved checkpoint lacks them, and must not promise them."""
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, r"\.(in|out)put_(scale|zero_point)$"}
         for group in self.quantization_config.config_groups.values():
