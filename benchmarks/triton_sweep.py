@@ -214,7 +214,7 @@ def measure(
 
 
 def best_rows(results: Sequence[Result]) -> dict[str, Tiles]:
-    """For each entry, the tiles that add least to the steps, each over its bound. One fault anywhere rules a tile out."""
+    """For each entry, the tiles that add least to the steps, each over its bound. One fault rules a tile out."""
     rows = {}
     for entry in dict.fromkeys(result.entry for result in results):
         served = [result for result in results if result.entry == entry]
