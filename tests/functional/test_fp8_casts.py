@@ -69,7 +69,7 @@ def test_a_cast_older_than_its_weight_is_refused(device, change, how):
     layer = make_layer(device, 8, 128, 128)
     stored = torch.nn.Parameter(layer["w_down"].mT.contiguous())
     layer = with_casts({**layer, "w_down": stored.mT, "activation": torch.sin if how == "callable" else "silu"})
-    cast = layer["w_down"]
+    cast, name = layer["w_down"], "w_up" if "optimizer" in change else "w_down"
     if how == "adapted":
         layer["w_down"] = LoRAWeight(cast, torch.ones(4, 8, 128, device=device), torch.ones(4, 128, 8, device=device))
     torch.compiler.reset()
@@ -78,7 +78,7 @@ def test_a_cast_older_than_its_weight_is_refused(device, change, how):
         assert run(**layer).isfinite().all() and cast.is_current
         CHANGES[change](stored)
         assert not cast.is_current
-        with pytest.raises(ValueError, match="w_down: expected a cast of the weight as it is now"):
+        with pytest.raises(ValueError, match=f"{name}: expected a cast of the weight as it is now"):
             run(**layer)
 
 

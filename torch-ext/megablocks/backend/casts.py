@@ -97,7 +97,7 @@ def _padded(size: int) -> int:
 
 
 def watch(casts: Tensor, weight: Tensor) -> None:
-    owner = weight if weight._base is None else weight._base
+    owner = _owner(weight)
     if not owner.is_inference():  # those have no version
         casts.cast_from = owner, owner.untyped_storage(), owner._version, _steps()[0]  # type: ignore[attr-defined]
 
@@ -107,6 +107,15 @@ def is_current(casts: Tensor | None) -> bool:
         return True
     owner, storage, version, steps = noted
     return owner._version == version and _steps()[0] == steps and owner.untyped_storage() is storage
+
+
+def is_cast_of(casts: Tensor, weight: Tensor) -> bool:
+    """Whether they are known to be current, and of this weight or of another view of its tensor."""
+    return getattr(casts, "cast_from", [None])[0] is _owner(weight) and is_current(casts)
+
+
+def _owner(weight: Tensor) -> Tensor:
+    return weight if weight._base is None else weight._base
 
 
 @functools.cache

@@ -47,7 +47,7 @@ def quantize_fp8(
         scaling: what shares a scale: a "block" of 128 x 128, a "row" or an "expert".
         scale_dtype: float32, bfloat16, float16, or float8_e8m0fnu for powers of two.
         trainable: make the casts that `precision="fp8"` would make in each call, at two bytes a parameter. The result
-            stands for `weight`, which gets the gradient, and is refused once it has changed or an optimizer has stepped.
+            stands for `weight`, which gets the gradient, until it changes or an optimizer steps.
     """
     _check_weight(weight, 1)
     _check_choice("trainable", trainable, (False, True))

@@ -32,6 +32,8 @@ def must_be_called(module: Any) -> bool:
     replaced = replaced or type(module).__call__ is not nn.Module.__call__
     if hasattr(module, "down_scales"):  # packed by `quantize_experts`, and so without the weights' usual names
         return True
+    if getattr(module, "megablocks_precision", None) is not None:  # by `set_precision`
+        return True
     return replaced or has_hooks(module) or len(module._modules) > 0 or departure_from_gpt_oss(module) is not None
 
 

@@ -15,6 +15,7 @@ from ..._autocast import autocast_dtype
 from ...backend.activation import Function
 from ...functional import ClampedSwiGLU, moe_experts
 from ...functional._activations import fused_function, runs_class_forward
+from ._precision import in_precision
 from ._weights import read_weights
 
 NAME = "megablocks"
@@ -102,6 +103,7 @@ def _weighted_sum(
     activation, gate = _between_projections(self)
     # A float32 norm may feed half-precision experts. As in transformers' own kernels, the weights' dtype wins.
     x = hidden_states if autocast_dtype(hidden_states.device) is not None else hidden_states.to(dtype)
+    (w_up, w_down), precision = in_precision(self, matrices)
     out = moe_experts(
         x,
         top_k_index,
@@ -112,6 +114,7 @@ def _weighted_sum(
         down_bias=down_bias,
         activation=activation,
         gate=gate,
+        precision=precision,
     )
     return out.to(hidden_states.dtype)
 

@@ -14,6 +14,7 @@ from ...functional import moe_experts
 from ...grouped_gemm.ops import gmm
 from ...layers._hub_host import has_experts_interface
 from ._experts import _activation, _full_name
+from ._precision import in_precision
 
 
 def _llama4_block(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -27,14 +28,14 @@ def _llama4_block(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
 
 def _llama4_experts(self: Any, slots: Tensor, ids: Tensor) -> Tensor:
     ones = torch.ones_like(ids, dtype=slots.dtype)
-    return _run(slots, ids, ones, self.gate_up_proj.mT, self.down_proj.mT, activation=_activation(self.act_fn))
+    return _run(self, slots, ids, ones, self.gate_up_proj.mT, self.down_proj.mT, activation=_activation(self.act_fn))
 
 
 def _dbrx(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     mlp, hidden = self.mlp, self.hidden_size
     gate, up, down = (weight.view(-1, self.ffn_hidden_size, hidden) for weight in (mlp.w1, mlp.v1, mlp.w2))
     x, activation = hidden_states.reshape(-1, hidden), _activation(mlp.activation_fn)
-    out = _run(x, top_k_index, top_k_weights, up, down.mT, w_gate=gate, activation=activation)
+    out = _run(self, x, top_k_index, top_k_weights, up, down.mT, w_gate=gate, activation=activation)
     return out.view(hidden_states.shape[0], -1, hidden)
 
 
@@ -46,13 +47,13 @@ def _longcat(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weight
     if not routed:
         return out
     weights = self.gate_up_proj[:routed], self.down_proj
-    return out + _run(hidden_states, top_k_index, top_k_weights, *weights, activation=_activation(self.act_fn))
+    return out + _run(self, hidden_states, top_k_index, top_k_weights, *weights, activation=_activation(self.act_fn))
 
 
 def _step3p7(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     plain = self.limit == math.inf and "_apply_gate" not in self.__dict__
     between = {"activation": _activation(self.act_fn)} if plain else {"activation": self._apply_gate, "gate": None}
-    return _run(hidden_states, top_k_index, top_k_weights, self.gate_up_proj, self.down_proj, **between)
+    return _run(self, hidden_states, top_k_index, top_k_weights, self.gate_up_proj, self.down_proj, **between)
 
 
 def _jetmoe(self: Any, inputs: Tensor, expert_size: list[int]) -> Tensor:
@@ -63,10 +64,11 @@ def _aria(self: Any, input: Tensor, tokens_per_expert: Tensor) -> Tensor:
     return gmm(input, self.weight, tokens_per_expert)
 
 
-def _run(x: Tensor, ids: Tensor, weights: Tensor, w_up: Tensor, w_down: Tensor, **options: Any) -> Tensor:
+def _run(self: Any, x: Tensor, ids: Tensor, weights: Tensor, w_up: Tensor, w_down: Tensor, **options: Any) -> Tensor:
     """`moe_experts` in the weights' dtype or autocast's, with the result in `x`'s."""
     tokens = x if autocast_dtype(x.device) is not None else x.to(w_up.dtype)
-    return moe_experts(tokens, ids, weights, w_up, w_down, **options).to(x.dtype)
+    (w_gate, w_up, w_down), precision = in_precision(self, (options.pop("w_gate", None), w_up, w_down))
+    return moe_experts(tokens, ids, weights, w_up, w_down, w_gate=w_gate, precision=precision, **options).to(x.dtype)
 
 
 # By exact name, so that a subclass's own `forward` is never replaced.
@@ -90,6 +92,11 @@ def our_forward(module: nn.Module) -> Callable[..., Any] | None:
     if forward is _llama4_block and _llama4_experts not in map(our_forward, module.get_submodule("experts").modules()):
         return None  # a quantizer has put in experts of its own
     return forward
+
+
+def has_precision(module: nn.Module) -> bool:
+    """False for the families whose modules are single products."""
+    return our_forward(module) not in (_jetmoe, _aria)
 
 
 def forward_slot(module: nn.Module) -> str:

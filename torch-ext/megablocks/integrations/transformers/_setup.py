@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from ...layers._hub_host import has_experts_interface
 from ._compressed_config import check_config
 from ._experts import FLAGS, NAME, experts_forward
-from ._families import forward_slot, is_converted, our_forward
+from ._families import forward_slot, has_precision, is_converted, our_forward
+from ._precision import mark
 
 
 def register() -> None:
@@ -76,6 +77,24 @@ def convert(model: Any) -> Any:
     if inside:
         register()
         model.set_experts_implementation(NAME)
+    return model
+
+
+def set_precision(model: Any, precision: str | None, *, reuse_casts: bool = False) -> Any:
+    """`convert(model)`, with the `precision` of `moe_experts` for its routed experts. Its `state_dict` is unchanged.
+
+    Args:
+        reuse_casts: keep the FP8 casts of dense weights, at two bytes a parameter, until an optimizer steps.
+    """
+    if precision is not None and not (isinstance(precision, str) and precision == "fp8"):
+        raise ValueError(f"precision: expected None or 'fp8', got {precision!r}")
+    if reuse_casts is not False and not (reuse_casts is True and precision):
+        raise ValueError(f"reuse_casts: expected False, or True with precision='fp8', got {reuse_casts!r}")
+    if precision and isinstance(model, nn.Module) and not all(map(has_precision, model.modules())):
+        raise NotImplementedError(f"set_precision() does not support {type(model).__name__}: its experts run on gmm")
+    for module in convert(model).modules():
+        if has_experts_interface(module) or is_converted(module):
+            mark(module, precision, reuse_casts)
     return model
 
 

@@ -1,0 +1,43 @@
+"""A module's FP8 casts, kept from one call to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._transforms import is_eager
+from ..backend import dispatch
+from ..backend.casts import CastWeight, is_cast_of
+from ._quantize import quantize_fp8
+
+
+class ReusedCasts:
+    """Gives weights as `quantize_fp8(trainable=True)` does, and casts one again only when its cast is too old."""
+
+    def __init__(self) -> None:
+        self.kept: dict[int, tuple[Any, torch.Tensor]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReusedCasts, ()  # a copy of the module has other weights
+
+    def __call__(self, weights: Sequence[Any]) -> Sequence[Any]:
+        """They come back as they are where casts would not be read, and to a tracer, which cannot see a cast's age."""
+        if not is_eager(weights) or not (weights[-1].is_cpu or weights[-1].is_cuda):
+            return weights
+        if weights[-1].is_cuda and (
+            torch.cuda.is_current_stream_capturing() or not dispatch.is_hopper(weights[-1].device)
+        ):
+            return weights
+        return [weight if weight is None else self._cast(index, weight) for index, weight in enumerate(weights)]
+
+    def _cast(self, index: int, weight: torch.Tensor) -> CastWeight:
+        """`weight` may be a new view of its parameter in each call."""
+        view = weight.shape, weight.stride(), weight.storage_offset(), torch.is_inference_mode_enabled()
+        kept_view, casts = self.kept.pop(index, (None, None))
+        if casts is None or kept_view != view or not is_cast_of(casts, weight):
+            del casts  # its memory can serve the new one
+            casts = quantize_fp8(weight, trainable=True).scales
+        self.kept[index] = view, casts
+        return CastWeight(weight, casts)
