@@ -29,7 +29,7 @@ __device__ __forceinline__ void activate(const Activation& activation, const flo
       value[i] = x[i] * s;
       slope[i] = fmaf(value[i], 1.f - s, s);
     });
-  } else if (activation.function == Function::kClampedSwiglu) {
+  } else if (activation.function >= Function::kClampedSwiglu) {
     each([&](int i) {
       const float clamped = x[i] > activation.limit ? activation.limit : x[i];
       const float s = sigmoid_base2(kLog2e * activation.alpha * clamped);
@@ -67,13 +67,13 @@ __device__ __forceinline__ void activate(const Activation& activation, const flo
 // the caller need not hold all N of both in registers.
 template <int N>
 __device__ __forceinline__ void gate_factor(const Activation& activation, float (&up)[N], float (&slope)[N]) {
-  const bool clamped = activation.function == Function::kClampedSwiglu;
+  const bool clamped = activation.function >= Function::kClampedSwiglu;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const bool outside = clamped && fabsf(up[i]) > activation.limit;
     slope[i] = outside ? 0.f : 1.f;
     if (outside) up[i] = copysignf(activation.limit, up[i]);
-    if (clamped) up[i] += 1.f;
+    if (activation.function == Function::kClampedSwiglu) up[i] += 1.f;
   }
 }
 

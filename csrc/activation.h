@@ -3,7 +3,7 @@
 
 namespace megablocks {
 
-enum class Function : int { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kClampedSwiglu };
+enum class Function : int { kIdentity, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kClampedSwiglu, kClampedSilu };
 
 // Where the gate lies among the columns of the pre-activation.
 enum class Gate : int { kNone, kConcatenated, kInterleaved };
@@ -11,7 +11,7 @@ enum class Gate : int { kNone, kConcatenated, kInterleaved };
 struct Activation {
   Function function;
   Gate gate;
-  float alpha, limit;  // for kClampedSwiglu
+  float alpha, limit;  // for the clamped functions
 };
 
 }  // namespace megablocks

@@ -14,16 +14,16 @@ namespace megablocks {
 using float16 = __half;
 using bfloat16 = __nv_bfloat16;
 
-enum class Dtype { kUInt8, kInt8, kInt16, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64 };
+enum class Dtype { kUInt8, kInt8, kInt16, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64, kE4m3, kE8m0 };
 
 constexpr const char* name_of(Dtype dtype) {
-  constexpr const char* kNames[] = {"uint8",   "int8",     "int16",   "int32",  "int64",
-                                    "float16", "bfloat16", "float32", "float64"};
+  constexpr const char* kNames[] = {"uint8",    "int8",    "int16",   "int32",         "int64",         "float16",
+                                    "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e8m0fnu"};
   return kNames[static_cast<int>(dtype)];
 }
 
 constexpr int size_of(Dtype dtype) {
-  constexpr int kBytes[] = {1, 1, 2, 4, 8, 2, 2, 4, 8};
+  constexpr int kBytes[] = {1, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1};
   return kBytes[static_cast<int>(dtype)];
 }
 

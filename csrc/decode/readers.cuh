@@ -11,7 +11,8 @@
 
 #include "common/numeric.cuh"
 #include "operands.h"
-#include "packed/mxfp4.cuh"
+#include "packed/codecs.cuh"
+#include "ptx/copy.cuh"
 
 namespace megablocks::decode {
 
@@ -31,10 +32,6 @@ __device__ __forceinline__ T* row_address(T* base, uint32_t row, uint32_t pitch)
   T* address;
   asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch), "l"(base));
   return address;
-}
-
-__device__ __forceinline__ void prefetch_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Without a branch. The load is coherent, since the kernel that writes the operand may still run when this one starts.
@@ -113,11 +110,12 @@ class RowMajorReader {
 
   __device__ void prefetch(int k) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) prefetch_l2(address(i, k + 8 * lane_quarter()));
+    for (int i = 0; i < 4; ++i) ptx::prefetch_l2(address(i, k + 8 * lane_quarter()));
   }
 
   template <int kOctets>
-  __device__ static void multiply(const Loaded& w, const uint4 (&x)[kOctets][kVectors], float (&sums)[kOctets][2][4]) {
+  __device__ static void multiply(const Projection&, const Loaded& w, const uint4 (&x)[kOctets][kVectors],
+                                  float (&sums)[kOctets][2][4]) {
 #pragma unroll
     for (int i = 0; i < 2 * kVectors * kOctets; ++i) {
       const int octet = i % kOctets, v = i / kOctets % kVectors, m = i / kOctets / kVectors;
@@ -160,11 +158,12 @@ class ColumnMajorReader {
 
   __device__ void prefetch(int k) const {
 #pragma unroll
-    for (int i = 0; i < 8; i += 2) prefetch_l2(address(k, i + lane_line() % 2));
+    for (int i = 0; i < 8; i += 2) ptx::prefetch_l2(address(k, i + lane_line() % 2));
   }
 
   template <int kOctets>
-  __device__ static void multiply(const Loaded& w, const uint4 (&x)[kOctets][kVectors], float (&sums)[kOctets][4][4]) {
+  __device__ static void multiply(const Projection&, const Loaded& w, const uint4 (&x)[kOctets][kVectors],
+                                  float (&sums)[kOctets][4][4]) {
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
       const auto transposed = [&](uint32_t halves) {
@@ -188,33 +187,45 @@ class ColumnMajorReader {
   int last_;
 };
 
-// A lane reads one block of each of four rows, with its scale.
-class Mxfp4Reader {
+// A lane reads 32 inputs of each of four rows, which share a scale: in one load, or for FP8 in two.
+template <Format kFormat>
+class PackedReader {
+  using Codec = megablocks::Codec<kFormat>;
+
  public:
   using Element = bfloat16;
-  static constexpr int kOutputs = 32, kRun = kMxfp4Block, kVectors = 4;
-  static constexpr float kFactor = kMxfp4Shortfall;
+  static constexpr int kOutputs = 32, kRun = 128 / bits_of(kFormat), kVectors = 4, kLoads = 8 * kVectors / kRun;
+  static constexpr float kFactor = Codec::kShortfall;
   struct Loaded {
-    uint4 blocks[4];
-    uint32_t scales[4];
+    uint4 runs[4][kLoads];
+    uint32_t scales[2][2];
   };
 
   __device__ static int column(int m, int h) { return RowMajorReader<Element>::column(m, h); }
 
-  __device__ Mxfp4Reader(const Projection& p, Tile<kOutputs> tile) {
+  __device__ PackedReader(const Projection& p, Tile<kOutputs> tile) : expert_(tile.expert) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int output = min(tile.output(p, column(i / 2, i % 2)), p.outputs - 1);
-      rows_[i] = tile.expert * uint32_t(p.parts[0].expert_stride) + output * uint32_t(p.parts[0].pitch);
-    }
+    for (int m = 0; m < 2; ++m) outputs_[m] = tile.output(p, column(m, 0));
   }
 
   __device__ Loaded load(const Projection& p, int k) const {
+    const uint32_t pitch = uint32_t(p.inputs) / kRun, top = expert_ * uint32_t(p.parts[0].expert_stride / kRun);
     Loaded loaded;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      loaded.blocks[i] = load_once(static_cast<const uint4*>(p.parts[i / 2].values) + block(p, k, i));
-      loaded.scales[i] = __ldg(p.parts[i / 2].scales + block(p, k, i));
+    for (int m = 0; m < 2; ++m) {
+      const Weights::Part& part = p.parts[m];
+      uint32_t scales[2];
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const int output = min(outputs_[m] + 8 * h, p.outputs - 1);
+#pragma unroll
+        for (int i = 0; i < kLoads; ++i) {
+          const uint32_t run = top + output * pitch + min(uint32_t(k) / kRun + 4 * i, pitch - 1);
+          loaded.runs[2 * m + h][i] = load_once(static_cast<const uint4*>(part.values) + run);
+        }
+        scales[h] = p.scaling.index(expert_, part.first_output + output, min(k, p.inputs - 1));
+      }
+      load_scales(Codec::scale_type(p.scaling), part.scales, scales, loaded.scales[m]);
     }
     return loaded;
   }
@@ -223,27 +234,47 @@ class Mxfp4Reader {
   __device__ void prefetch(int) const {}
 
   template <int kOctets>
-  __device__ static void multiply(const Loaded& w, const uint4 (&x)[kOctets][kVectors], float (&sums)[kOctets][2][4]) {
+  __device__ static void multiply(const Projection& p, const Loaded& w, const uint4 (&x)[kOctets][kVectors],
+                                  float (&sums)[kOctets][2][4]) {
+    const ScaleType type = Codec::scale_type(p.scaling);
+    const Factors factors[] = {Codec::factors(type, w.scales[0][0], w.scales[0][1]),
+                               Codec::factors(type, w.scales[1][0], w.scales[1][1])};
 #pragma unroll
     for (int i = 0; i < 2 * kVectors; ++i) {
       const int m = i % 2, v = i / 2;
-      const auto unpacked = [&](int row) {
-        return unpack_strided(word_of(w.blocks[row], v), scale_factors(w.scales[row]));
-      };
-      const uint4 first = unpacked(2 * m), second = unpacked(2 * m + 1);
+      const uint4 first = unpack(w.runs[2 * m], v, factors[m].only(0));
+      const uint4 second = unpack(w.runs[2 * m + 1], v, factors[m].only(1));
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
-        mma_vectors<Element>(sums[octet][m], first, second, to_strided(x[octet][v]));
+        mma_vectors<Element>(sums[octet][m], first, second, in_like_order(x[octet][v]));
       }
     }
   }
 
  private:
-  __device__ uint32_t block(const Projection& p, int k, int i) const {
-    return rows_[i] + min(uint32_t(k) / kMxfp4Block, uint32_t(p.parts[0].pitch) - 1);
+  using Factors = typename Codec::Factors;
+
+  // Eight values. Of four-bit ones pair i holds values i and i + 4, which is the cheapest order.
+  __device__ __forceinline__ static uint4 unpack(const uint4 (&runs)[kLoads], int vector, Factors f) {
+    if constexpr (kFormat == Format::kFp8) {
+      const uint2 bytes{word_of(runs[vector / 2], vector % 2 * 2), word_of(runs[vector / 2], vector % 2 * 2 + 1)};
+      const auto pair = [&](int i) { return Codec::pair(bytes, 2 * i, 2 * i + 1, f); };
+      return {pair(0), pair(1), pair(2), pair(3)};
+    } else {
+      const uint32_t word = word_of(runs[0], vector);
+      return {Codec::pair(word & 0x000f000f, f), Codec::template pair<4>(word & 0x00f000f0, f),
+              Codec::pair(word >> 8 & 0x000f000f, f), Codec::template pair<4>(word >> 8 & 0x00f000f0, f)};
+    }
   }
 
-  uint32_t rows_[4];  // in blocks, of which a tensor has fewer than 2^32
+  __device__ __forceinline__ static uint4 in_like_order(uint4 v) {
+    if constexpr (kFormat == Format::kFp8) return v;
+    return {__byte_perm(v.x, v.z, 0x5410), __byte_perm(v.x, v.z, 0x7632), __byte_perm(v.y, v.w, 0x5410),
+            __byte_perm(v.y, v.w, 0x7632)};
+  }
+
+  uint32_t expert_;
+  int outputs_[2];
 };
 
 }  // namespace megablocks::decode

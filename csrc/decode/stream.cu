@@ -131,7 +131,7 @@ __global__ __launch_bounds__(kThreads, blocks_per_sm(kOctets)) void project(cons
                           real);
       }
       __syncwarp();  // or ptxas moves some of the loads behind the first products, which doubles the wait
-      Reader::multiply(weights, x, sums);
+      Reader::multiply(p, weights, x, sums);
       if ((k += k_stride) >= p.inputs) break;
       weights = reader.load(p, k + lane_k);
     }
@@ -208,10 +208,11 @@ void run_pass(Pass pass, cudaStream_t stream) {
     const Routing& routing = pass.routing;
     // A second octet costs a third of the blocks. Only unpacking needs them all, to hide its arithmetic.
     const bool crowded =
-        routing.tokens > 8 && (!std::is_same_v<Reader, Mxfp4Reader> || routing.slots() > 6 * routing.experts);
+        routing.tokens > 8 && (bits_of(pass.projection.format) > 4 || routing.slots() > 6 * routing.experts);
     crowded ? launch_pass<Reader, 2>(pass, stream) : launch_pass<Reader, 1>(pass, stream);
   };
-  if (pass.projection.format == Format::kMxfp4) return run(Tag<Mxfp4Reader>{});
+  const Format format = pass.projection.format;
+  if (format != Format::kDense) return visit_packed(format, [&](auto known) { run(Tag<PackedReader<known>>{}); });
   pass.projection.column_major ? run(Tag<ColumnMajorReader<T>>{}) : run(Tag<RowMajorReader<T>>{});
 }
 

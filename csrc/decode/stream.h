@@ -13,8 +13,9 @@ inline constexpr int kMaxSlots = 1024, kMaxExperts = 1024;
 // No block counts the slots against a bound, and gate and up share their addressing.
 inline bool can_stream(const Layer& layer, const Routing& routing) {
   const auto& [gate, up] = layer.up.parts;
-  return !routing.sorted && routing.rows == routing.slots() && routing.slots() <= kMaxSlots &&
-         routing.experts <= kMaxExperts && gate.expert_stride == up.expert_stride && gate.pitch == up.pitch;
+  return !layer.adapted() && !routing.sorted && routing.rows == routing.slots() && 
+         routing.slots() <= kMaxSlots && routing.experts <= kMaxExperts &&
+         gate.expert_stride == up.expert_stride && gate.pitch == up.pitch;
 }
 
 // float32 [T * K, H], then 16-bit [T * K, F].

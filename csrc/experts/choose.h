@@ -2,11 +2,13 @@
 #pragma once
 
 #include "decode/stream.h"
-#include "packed/mxfp4_gemm.h"
+#include "fp8/fp8.h"
+#include "grouped_gemm/grouped_gemm.h"
+#include "packed/packed.h"
 
 namespace megablocks {
 
-enum class Kernels { kNone, kStream, kDense, kPacked };
+enum class Kernels { kNone, kStream, kDense, kPacked, kFp8 };
 
 struct Conditions {
   int major;      // of the compute capability
@@ -17,17 +19,30 @@ struct Conditions {
 // The mean sizes of a group at which the grouped GEMMs overtake the streaming kernels on an H100.
 inline bool streams_faster(const Layer& layer, const Routing& routing) {
   const int slots = routing.slots(), experts = routing.experts;
-  if (layer.up.format == Format::kMxfp4) return 2 * slots <= 19 * experts;
+  if (layer.up.format != Format::kDense) return slots <= 4 * experts;
   // Columns are read in runs of 128 bytes, and with a concatenated gate of only 64.
   if (layer.up.column_major) return !layer.up.paired() && 2 * slots <= experts;
   return slots <= (layer.down.column_major ? 2 : 4) * experts;
 }
 
+// Likewise for FP8 products. Casting dense weights takes as long as FP8 saves on about a thousand rows.
+inline bool fp8_is_faster(const Layer& layer, const Routing& routing) {
+  const bool is_cast = layer.up.format != Format::kDense || (layer.up.parts[0].casts && layer.down.parts[0].casts);
+  return routing.rows >= int64_t{is_cast ? 64 : 1024} * routing.experts;
+}
+
 inline Kernels choose_gemm(const Layer& layer, const Routing& routing, const Conditions& conditions) {
   if (conditions.major != 9) return Kernels::kNone;
+  // A token's bits must not depend on the size, nor on whether it is trained.
+  const bool invariant = conditions.batch_invariant;
+  if (layer.fp8 && fp8::suits(layer, conditions.training || invariant) && (invariant || fp8_is_faster(layer, routing)))
+    return Kernels::kFp8;
   if (layer.up.format == Format::kDense) return Kernels::kDense;
-  const bool suits = packed::suits_mxfp4_gemm(layer.up.in_parts()) && packed::suits_mxfp4_gemm(layer.down);
-  return suits && !conditions.training && !routing.sorted ? Kernels::kPacked : Kernels::kNone;
+  return packed::suits(layer) ? Kernels::kPacked : Kernels::kNone;
+}
+
+inline const Products& products_of(Kernels kernels) {
+  return kernels == Kernels::kFp8 ? fp8::kProducts : kernels == Kernels::kPacked ? packed::kProducts : gemm::kProducts;
 }
 
 inline Kernels choose(const Layer& layer, const Routing& routing, const Conditions& conditions) {

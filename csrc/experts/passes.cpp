@@ -1,6 +1,7 @@
 #include "experts/passes.h"
 
-#include "packed/mxfp4_gather.h"
+#include "common/scratch.h"
+#include "fp8/casts.h"
 #include "routing/combine.h"
 #include "routing/group_offsets.h"
 
@@ -14,7 +15,7 @@ Rows gathered(const RowMap& map, void* data, int columns) {
   return {data, map.tokens, columns, columns, map.row_tokens};
 }
 
-gemm::Groups groups_of(const RowMap& map) { return {map.offsets, map.experts, map.rows}; }
+Groups groups_of(const RowMap& map) { return {map.offsets, map.experts, map.rows}; }
 
 const float* row_weights_of(const RowMap& map) {
   return static_cast<float*>(map.sorted ? map.expert_weights.data : map.row_weights);
@@ -23,22 +24,39 @@ const float* row_weights_of(const RowMap& map) {
 Scratch new_rows(const RowMap& map, int columns) { return Scratch(int64_t{2} * map.rows * columns); }
 
 void combine_rows(const Pass& pass, void* rows, const Matrix& weights, void* out) {
-  const auto& [layer, map, stream] = pass;
+  const auto& [kernels, layer, map, stream] = pass;
   const int hidden = layer.down.outputs;
   combine({{rows, layer.dtype, hidden, 1}, map.rows, map.slot_rows, 0, weights, nullptr, nullptr,
            {out, layer.dtype, hidden, 1}, map.tokens, hidden, map.top_k},
           stream);
 }
 
+// x times the weights and their adapter. The adapter's first factor is applied here, and gives the rows in `thin`.
+Product product_of(const Pass& pass, const Rows& x, const Projection& weights, const Adapter& adapter, void* thin) {
+  const auto& [kernels, layer, map, stream] = pass;
+  Product product{layer.dtype, x, weights, {}, groups_of(map), stream};
+  if (adapter.rank()) {
+    product.extra = {rows_of(map, thin, adapter.rank()), adapter.b};
+    gemm::matmul({layer.dtype, x, {adapter.a}, {}, product.groups, stream}, nullptr, product.extra.rows);
+  }
+  return product;
+}
+
+// Each group's x^T y. Only x may be gathered.
+void to_weights(const Pass& pass, const Rows& x, const Rows& y, const gemm::Gradient& out,
+                const gemm::GroupSums& sums = {}) {
+  gemm::weight_grad_matmul(pass.layer.dtype, x, y, groups_of(pass.map), out, sums, pass.stream);
+}
+
 }  // namespace
 
-void forward(Kernels kernels, const Pass& given, void* x, void* preact, void* out) {
+void forward(const Pass& given, void* x, const Kept& kept, void* out) {
   Pass pass = given;
-  auto& [layer, map, stream] = pass;
-  layer.up = layer.up.in_parts();
-  const auto& [dtype, up, down] = layer;
+  auto& [kernels, layer, map, stream] = pass;
+  const auto& [dtype, up, down, up_adapter, down_adapter, allows_fp8] = layer;
   const int hidden = down.outputs, features = down.inputs;
   if (kernels == Kernels::kStream) {
+    layer.up = up.in_parts();
     return decode::stream_experts(layer, map, x, Scratch(decode::stream_scratch_bytes(layer, map)).data(), out, stream);
   }
 
@@ -49,62 +67,81 @@ void forward(Kernels kernels, const Pass& given, void* x, void* preact, void* ou
     map.offsets = ints.data<int>() + counters;
     if (!map.sorted) map.row_tokens = map.offsets + map.experts + 1, map.slot_rows = map.row_tokens + map.rows;
   }
-  const Scratch activated = new_rows(map, features), results = new_rows(map, map.sorted ? 0 : hidden);
+  const bool in_fp8 = kernels == Kernels::kFp8;
+  const Scratch activated(in_fp8 ? fp8::rows_bytes(map.rows, features) : int64_t{2} * map.rows * features);
+  const Scratch results = new_rows(map, map.sorted ? 0 : hidden);
+  const Scratch thin = new_rows(map, kept.preact ? 0 : std::max(up_adapter.rank(), down_adapter.rank()));
+  const Rows between = in_fp8 ? fp8::rows_in(activated.data(), map.rows, features) : rows_of(map, activated.data(), features);
 
-  if (kernels == Kernels::kPacked) {
-    packed::row_map_and_gather(map, ints.data<int>(), counters, x, results.data(), hidden, stream);
-    packed::mxfp4_rows(results.data(), groups_of(map), up, down, activated.data(), stream);
-  } else {
-    if (map.sorted) group_offsets({map.counts, map.experts, map.rows, map.offsets, out, int64_t{2} * hidden}, stream);
-    else row_map(map, ints.data<int>(), counters, stream);
-    const Rows between = rows_of(map, activated.data(), features);
-    gemm::activated_matmul(dtype, gathered(map, x, hidden), up, groups_of(map), rows_of(map, preact, up.columns()),
-                           between, stream);
-    gemm::matmul(dtype, between, down, down.bias, map.sorted ? row_weights_of(map) : nullptr, groups_of(map),
-                 rows_of(map, map.sorted ? out : results.data(), hidden), stream);
-  }
+  if (map.sorted) group_offsets({map.counts, map.experts, map.rows, map.offsets, out, int64_t{2} * hidden}, stream);
+  else row_map(map, ints.data<int>(), counters, stream);
+  const Products& products = products_of(kernels);
+  products.activated_matmul(
+      product_of(pass, gathered(map, x, hidden), up, up_adapter, kept.preact ? kept.up_thin : thin.data()),
+      rows_of(map, kept.preact, up.columns()), between);
+  products.matmul(product_of(pass, between, down, down_adapter, kept.preact ? kept.down_thin : thin.data()),
+                  map.sorted ? row_weights_of(map) : nullptr, rows_of(map, map.sorted ? out : results.data(), hidden));
   if (!map.sorted) combine_rows(pass, results.data(), map.expert_weights, out);
 }
 
-void down_backward(const Pass& pass, void* grad, void* preact, const Matrix& bias_dots, void* grad_preact,
+void down_backward(const Pass& pass, void* grad, const Kept& kept, const Matrix& bias_dots, const GradPreact& grad_preact,
                    const Matrix& grad_expert_weights, const ParameterGradients& parameters) {
-  const auto& [layer, map, stream] = pass;
-  const auto& [dtype, up, down] = layer;
-  const int columns = up.columns(), features = down.inputs, partials_in_row = gemm::partials_in_row(features);
+  const auto& [kernels, layer, map, stream] = pass;
+  const auto& [dtype, up, down, up_adapter, adapter, allows_fp8] = layer;
+  const Products& products = products_of(kernels);
+  const int columns = up.columns(), features = down.inputs, partials_in_row = products.partials_in_row(features);
   const Scratch weighted = new_rows(map, features), partials(int64_t{4} * map.rows * partials_in_row);
+  const Scratch thin = new_rows(map, adapter.rank());
   const Rows grad_rows = gathered(map, grad, down.outputs), weighted_rows = rows_of(map, weighted.data(), features);
+  const float* const row_weights = row_weights_of(map);
 
-  gemm::activation_grad_matmul(dtype, grad_rows, down.transposed(), groups_of(map), up.activation,
-                               rows_of(map, preact, columns), row_weights_of(map), rows_of(map, grad_preact, columns),
-                               weighted_rows, partials.data<float>(), stream);
+  products.activation_grad_matmul(
+      product_of(pass, grad_rows, {down.transposed(), nullptr, up.activation}, adapter.transposed(), thin.data()),
+      {rows_of(map, kept.preact, columns), row_weights, rows_of(map, grad_preact.rows, columns), weighted_rows,
+       partials.data<float>(), grad_preact.cast ? fp8::rows_in(grad_preact.cast, map.rows, columns) : Rows{}});
   if (grad_expert_weights.data) {
     slot_sums({map, {partials.data(), Dtype::kFloat32, partials_in_row, 1}, partials_in_row, bias_dots,
                grad_expert_weights},
               stream);
   }
   if (parameters.weights.count) {
-    gemm::weight_grad_matmul(dtype, grad_rows, weighted_rows, groups_of(map), parameters.weights,
-                             {parameters.bias, row_weights_of(map), true}, stream);
+    to_weights(pass, grad_rows, weighted_rows, parameters.weights, {parameters.bias, row_weights, true});
+  }
+  if (const int rank = parameters.adapter.rank()) {
+    to_weights(pass, weighted_rows, rows_of(map, thin.data(), rank), {parameters.adapter.a.transposed()});
+    if (row_weights) {  // each row is a token with one slot
+      const Matrix weights{const_cast<float*>(row_weights), Dtype::kFloat32, 1, 1};
+      combine({{kept.down_thin, dtype, rank, 1}, 1, nullptr, rank, weights, nullptr, nullptr,
+               {thin.data(), dtype, rank, 1}, map.rows, rank, 1},
+              stream);
+    }
+    to_weights(pass, grad_rows, rows_of(map, row_weights ? thin.data() : kept.down_thin, rank), {parameters.adapter.b});
   }
 }
 
-void up_backward_to_tokens(const Pass& pass, void* grad_preact, void* grad_x) {
-  const auto& [layer, map, stream] = pass;
-  const int hidden = layer.up.inputs;
+void up_backward_to_tokens(const Pass& pass, const GradPreact& grad_preact, void* grad_thin, void* grad_x) {
+  const auto& [kernels, layer, map, stream] = pass;
+  const int hidden = layer.up.inputs, columns = layer.up.columns();
+  const Rows rows = grad_preact.cast ? fp8::rows_in(grad_preact.cast, map.rows, columns) : rows_of(map, grad_preact.rows, columns);
+  const Product product = product_of(pass, rows, {layer.up.transposed()}, layer.up_adapter.transposed(), grad_thin);
+  if (!grad_x) return;
   const Scratch results = new_rows(map, map.sorted ? 0 : hidden);
-  gemm::matmul(layer.dtype, rows_of(map, grad_preact, layer.up.columns()), layer.up.transposed(), nullptr, nullptr,
-               groups_of(map), rows_of(map, map.sorted ? grad_x : results.data(), hidden), stream);
+  products_of(kernels).matmul(product, nullptr, rows_of(map, map.sorted ? grad_x : results.data(), hidden));
   if (map.sorted) clear_spare_rows(grad_x, map.rows, int64_t{2} * hidden, map.offsets + map.experts, stream);
   else combine_rows(pass, results.data(), {}, grad_x);
 }
 
-// The gathered operand must be the first, so the product is the gradient's transpose.
-void up_backward_to_parameters(const Pass& pass, void* grad_preact, void* x, const ParameterGradients& parameters) {
-  const auto& [layer, map, stream] = pass;
-  const gemm::Gradient& weights = parameters.weights;
-  gemm::weight_grad_matmul(layer.dtype, gathered(map, x, layer.up.inputs),
-                           rows_of(map, grad_preact, layer.up.columns()), groups_of(map),
-                           {weights.transposed(), weights.write}, {parameters.bias, nullptr, false}, stream);
+// The gathered operand must be the first, so a product with the tokens is its gradient's transpose.
+void up_backward_to_parameters(const Pass& pass, void* grad_preact, void* grad_thin, void* x, const Kept& kept,
+                               const ParameterGradients& parameters) {
+  const auto& [kernels, layer, map, stream] = pass;
+  const auto& [weights, bias, adapter] = parameters;
+  const Rows tokens = gathered(map, x, layer.up.inputs), rows = rows_of(map, grad_preact, layer.up.columns());
+  if (weights.count) to_weights(pass, tokens, rows, {weights.transposed(), weights.write}, {bias, nullptr, false});
+  if (const int rank = adapter.rank()) {
+    to_weights(pass, tokens, rows_of(map, grad_thin, rank), {adapter.a.transposed()});
+    to_weights(pass, rows, rows_of(map, kept.up_thin, rank), {adapter.b});
+  }
 }
 
 }  // namespace megablocks

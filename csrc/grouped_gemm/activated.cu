@@ -13,35 +13,23 @@ struct Gated {
   using Backward = SlabDrain<T, ActivationGrad<T, kGate>>;
 };
 
-template <class Body>
-void with_gate(Gate gate, Body&& body) {
-  if (gate == Gate::kConcatenated) body(std::integral_constant<Gate, Gate::kConcatenated>{});
-  if (gate == Gate::kNone) body(std::integral_constant<Gate, Gate::kNone>{});
-  if (gate == Gate::kInterleaved) body(std::integral_constant<Gate, Gate::kInterleaved>{});
-}
-
 }  // namespace
 
-void activated_matmul(Dtype dtype, const Rows& x, const Projection& projection, const Groups& groups,
-                      const Rows& preact, const Rows& activated, cudaStream_t stream) {
-  const Plan plan = plan_rows(x, projection.in_parts(), Join::kPairedAlongN, groups, stream);
+void activated_matmul(const Product& given, const Rows& preact, const Rows& activated) {
+  Product product = given;
+  product.weights = given.weights.in_parts();
+  const Activation& activation = product.weights.activation;
+  const Plan plan = plan_rows(product, Join::kPairedAlongN);
   const ActivateParams params{destination_of(preact, plan.problem.shape.n), preact.data != nullptr,
-                              matrix_of(activated), projection.activation};
-  with_gate(projection.activation.gate, [&](auto gate) {
-    launch_rows<Gated<decltype(gate)::value>::template Forward>(dtype, projection, plan, projection.bias, params,
-                                                                stream);
-  });
+                              matrix_of(activated), activation};
+  with_gate(activation.gate, [&](auto gate) { launch_rows<Gated<gate>::template Forward>(product, plan, params); });
 }
 
-void activation_grad_matmul(Dtype dtype, const Rows& grad, const Weights& weights, const Groups& groups,
-                            const Activation& activation, const Rows& preact, const float* row_weights,
-                            const Rows& grad_preact, const Rows& weighted, float* partials, cudaStream_t stream) {
-  const ActivationGradParams params{matrix_of(preact), matrix_of(grad_preact), matrix_of(weighted), row_weights,
-                                    partials,          weights.outputs / 8,    activation};
-  const Plan plan = plan_rows(grad, weights, Join::kAlongK, groups, stream);
-  with_gate(activation.gate, [&](auto gate) {
-    launch_rows<Gated<decltype(gate)::value>::template Backward>(dtype, weights, plan, nullptr, params, stream);
-  });
+void activation_grad_matmul(const Product& product, const ActivationGradients& gradients) {
+  const ActivationGradParams params(gradients, product.weights.activation);
+  const Plan plan = plan_rows(product, Join::kAlongK);
+  with_gate(params.activation.gate,
+            [&](auto gate) { launch_rows<Gated<gate>::template Backward>(product, plan, params); });
 }
 
 }  // namespace megablocks::gemm

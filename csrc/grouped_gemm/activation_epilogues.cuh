@@ -2,19 +2,11 @@
 // pre-activation at a time, `a` and `b`, chosen so that the warp reads and writes whole lines under any gate.
 #pragma once
 
-#include "activation.cuh"
+#include "grouped_gemm/activation_vectors.cuh"
 #include "grouped_gemm/store_epilogue.cuh"
+#include "products.h"
 
 namespace megablocks::gemm {
-
-// Calls `body` with the activation. The two usual ones get copies without branches, which are a third shorter.
-template <class Body>
-__device__ __forceinline__ auto specialise(const Activation& activation, Body&& body) {
-  const auto [function, gate, alpha, limit] = activation;
-  if (function == Function::kSilu) return body(Activation{Function::kSilu});
-  if (function == Function::kClampedSwiglu) return body(Activation{Function::kClampedSwiglu, gate, alpha, limit});
-  return body(activation);
-}
 
 struct ActivateParams {
   Destination preact;
@@ -57,19 +49,8 @@ struct Activate {
     }
   }
 
-  __device__ uint4 apply(uint4 gate_vector, uint4 up_vector) const {
-    return specialise(p.activation, [&](const Activation& activation) {
-      float gate[8], up[8], value[8], slope[8];
-      widen_vector<T>(gate_vector, gate);
-      activate(activation, gate, value, slope);
-      if constexpr (kGate != Gate::kNone) {
-        widen_vector<T>(up_vector, up);
-        gate_factor(activation, up, slope);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) value[i] *= up[i];
-      }
-      return round_vector<T>(value);
-    });
+  __device__ uint4 apply(uint4 gate, uint4 up) const {
+    return activate_vector<T, kGate != Gate::kNone>(p.activation, gate, up);
   }
 };
 
@@ -79,16 +60,22 @@ struct ActivationGradParams {
   float* partials;
   int chunks;  // in a row of `weighted`
   Activation activation;
+
+  ActivationGradParams(const ActivationGradients& g, const Activation& activation)
+      : preact(matrix_of(g.preact)), grad_preact(matrix_of(g.grad_preact)), weighted(matrix_of(g.weighted)),
+        row_weights(g.row_weights), partials(g.partials), chunks(g.weighted.columns / 8), activation(activation) {}
+
+  // Is shown each vector of grad_preact. 16 neighbouring lanes have 128 neighbouring columns.
+  __device__ void also_store(bool, int, int, uint4) const {}
 };
 
-// The tile is g, the gradient of the activated rows before their routing weight s. With v = activation(preact):
-//   grad_preact = s g v',   weighted = s v,   partials = the sum of g v over each 128 features.
+// The tile is the gradient of the activated rows before their routing weight. A partial covers 128 features.
 //
 // A lane has eight features. They are neighbours, so that `a` and `b` are their gate and their up; but under an
 // interleaved gate they are two quads 64 apart, and each quad's gate and up fill one vector.
-template <class T, Gate kGate>
+template <class T, Gate kGate, class Params_ = ActivationGradParams>
 struct ActivationGrad {
-  using Params = ActivationGradParams;
+  using Params = Params_;
   using Slab = RowSlab;
   static constexpr int kSlices = 8;  // of 2 rows; 16 lanes take a row
   static constexpr bool kTakesBias = false;
@@ -137,8 +124,7 @@ struct ActivationGrad {
       tile = ptx::load_shared16(slab.at(row, lane));
     }
     load(patch, slice + 1);
-    const auto [weighted, dots] =
-        specialise(p.activation, [&](const Activation& f) { return differentiate(f, tile, weight, a, b); });
+    const auto [weighted, dots] = differentiate_vector<T, kGated>(p.activation, tile, weight, a, b);
 
     const Place at = place(patch, slice);
     if constexpr (kInterleaved) {
@@ -150,40 +136,14 @@ struct ActivationGrad {
     }
     store_if(at.real_a, p.grad_preact.at(at.m, at.a), a);
     store_if(at.real_b, p.grad_preact.at(at.m, at.b), b);
+    p.also_store(at.real_a, at.m, at.a, a);
+    if constexpr (kGated) p.also_store(at.real_b, at.m, at.b, b);
 
     // The row of the slab is used up, and now keeps each lane's share of the partial.
     const float dot = (at.real_a ? dots.x : 0.f) + ((kInterleaved ? at.real_b : at.real_a) ? dots.y : 0.f);
     __syncwarp();
     ptx::store_shared(slab.at(row, lane / 4) + 4 * (lane % 4), dot);
     if (slice % kSlices == kSlices - 1) store_partials(patch, slab, slice / kSlices);
-  }
-
-  struct Results {
-    uint4 weighted;
-    float2 dots;  // of each quad
-  };
-
-  // Replaces `a` and `b` with their gradients.
-  __device__ static Results differentiate(const Activation& activation, uint4 tile, float weight, uint4& a, uint4& b) {
-    float grad[8], gate[8], up[8], value[8], gate_slope[8], up_slope[8], dots[2] = {};
-    widen_vector<T>(a, gate);
-    activate(activation, gate, value, gate_slope);
-    if constexpr (kGated) {
-      widen_vector<T>(b, up);
-      gate_factor(activation, up, up_slope);
-    }
-    widen_vector<T>(tile, grad);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float scaled = grad[i] * weight;
-      if constexpr (kGated) up_slope[i] *= value[i] * scaled, gate_slope[i] *= up[i], value[i] *= up[i];
-      gate_slope[i] *= scaled;
-      dots[i / 4] = fmaf(grad[i], value[i], dots[i / 4]);
-      value[i] *= weight;
-    }
-    a = round_vector<T>(gate_slope);
-    if constexpr (kGated) b = round_vector<T>(up_slope);
-    return {round_vector<T>(value), {dots[0], dots[1]}};
   }
 
   // Two lanes sum a row's 16 shares.

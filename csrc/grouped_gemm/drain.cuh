@@ -20,11 +20,18 @@ struct Patch {
   int expert, m, rows, block;
 };
 
+// A slab's halves are the left and the right of the patch.
+struct ColumnHalves {
+  // Which of a lane's 64 pairs of accumulators is the i-th of that half.
+  __device__ static constexpr int pair(int half, int i) { return 32 * half + i; }
+  __device__ static bool has_second(const Patch&, const Tile& tile) { return tile.boxes > 2; }
+};
+
 // A slab is two swizzled boxes. `fill` waits until TMA has read the last half, and `publish` lets it read this one:
 // it is true in the one thread that is to start the stores.
 
 // One warp's rows. A row is 16 chunks of 16 bytes, 8 in either box.
-struct RowSlab {
+struct RowSlab : ColumnHalves {
   static constexpr int kRows = kWarpRows;
   uint32_t base;
 
@@ -52,7 +59,7 @@ struct RowSlab {
 };
 
 // The transpose, where a line is a column. The four warps of a warpgroup share it, to make whole lines.
-struct ColumnSlab {
+struct ColumnSlab : ColumnHalves {
   static constexpr int kRows = kBox;
   uint32_t base;
   int warp;
@@ -105,17 +112,18 @@ class SlabDrain {
   __device__ void open(const Tile& tile) {
     patch_ = {tile.expert, tile.m + first_row_, tile.rows - first_row_, tile.block};
     slice_ = credit_ = 0;
-    slices_ = patch_.rows <= 0 ? 0 : tile.boxes > 2 ? 2 * Epilogue::kSlices : Epilogue::kSlices;
+    slices_ = patch_.rows <= 0 ? 0 : Slab::has_second(patch_, tile) ? 2 * Epilogue::kSlices : Epilogue::kSlices;
     epilogue_.open(patch_);
   }
 
   __device__ void take(const float (&accumulators)[128]) {
+    const auto rounded = [&](int pair) { return round_pair<T>(accumulators[2 * pair], accumulators[2 * pair + 1]); };
     uint32_t first_half[32];
 #pragma unroll
-    for (int i = 0; i < 32; ++i) first_half[i] = round_pair<T>(accumulators[2 * i], accumulators[2 * i + 1]);
+    for (int i = 0; i < 32; ++i) first_half[i] = rounded(Slab::pair(0, i));
     slab_.fill(first_half);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) second_half_[i] = round_pair<T>(accumulators[64 + 2 * i], accumulators[65 + 2 * i]);
+    for (int i = 0; i < 32; ++i) second_half_[i] = rounded(Slab::pair(1, i));
   }
 
  private:

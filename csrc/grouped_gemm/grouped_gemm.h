@@ -1,33 +1,14 @@
 // The grouped GEMMs for Hopper, in bfloat16 or float16. backend/reference/grouped_gemm.py says what each computes.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
-#include "operands.h"
+#include "products.h"
 
 namespace megablocks::gemm {
 
-// Expert e owns rows offsets[e] to offsets[e + 1] of `rows`. Only the device reads the offsets.
-struct Groups {
-  const int* offsets;
-  int experts;
-  int64_t rows;
-};
-
-// `bias` is dense [experts, columns of the product]. It and `row_weights` may be null.
-void matmul(Dtype dtype, const Rows& x, const Weights& weights, const void* bias, const float* row_weights,
-            const Groups& groups, const Rows& out, cudaStream_t stream);
-
-// Either output may have no data.
-void activated_matmul(Dtype dtype, const Rows& x, const Projection& projection, const Groups& groups,
-                      const Rows& preact, const Rows& activated, cudaStream_t stream);
-
-constexpr int partials_in_row(int features) { return (features + 127) / 128; }
-
-// `row_weights` may be null, for ones.
-void activation_grad_matmul(Dtype dtype, const Rows& grad, const Weights& weights, const Groups& groups,
-                            const Activation& activation, const Rows& preact, const float* row_weights,
-                            const Rows& grad_preact, const Rows& weighted, float* partials, cudaStream_t stream);
+Matmul matmul;
+ActivatedMatmul activated_matmul;
+ActivationGradMatmul activation_grad_matmul;
+inline constexpr Products kProducts{matmul, activated_matmul, activation_grad_matmul, 128};
 
 // What is done with a weight's gradient. Only the last has elements of another type than the operands'.
 enum class Write { kStore, kAdd, kAddToFloat32 };

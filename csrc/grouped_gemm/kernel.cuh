@@ -8,27 +8,13 @@
 #include "grouped_gemm/drain.cuh"
 #include "grouped_gemm/operand_sums.cuh"
 #include "grouped_gemm/producers.cuh"
-#include "ptx/wgmma.cuh"
+#include "grouped_gemm/reduction.cuh"
 
 namespace megablocks::gemm {
 
 inline constexpr int kThreads = 128 + 32 * kConsumerWarps;
 inline constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
 static_assert(128 * kProducerRegisters + 32 * kConsumerWarps * kConsumerRegisters <= 65536);
-
-// One stage: four instructions of depth 16, each 32 bytes along a K-major line or 16 lines down an MN-major box.
-template <class T, Form kForm, int kBoxes>
-__device__ __forceinline__ void multiply_stage(float (&accumulators)[128], uint32_t a, uint32_t b, bool accumulate) {
-  constexpr bool kMMajorA = kForm == Form::kWeightGrad, kNMajorB = kForm != Form::kRowsKMajor;
-  const uint64_t first_a = ptx::matrix_descriptor(a, kBoxBytes), first_b = ptx::matrix_descriptor(b, kBoxBytes);
-  ptx::wgmma_begin();
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    ptx::wgmma<T, kBoxes * kBox, kMMajorA, kNMajorB>(accumulators, first_a + i * (kMMajorA ? 2048 : 32) / 16,
-                                                     first_b + i * (kNMajorB ? 2048 : 32) / 16, accumulate || i > 0);
-  }
-  ptx::wgmma_commit();
-}
 
 // A tile's bias. It is loaded as the tile starts, a pair of each box to a lane: at the end L2 would take too long.
 template <class T>
@@ -60,9 +46,10 @@ struct Bias {
   }
 };
 
-template <class T, Form kForm, class Drain>
+template <class T, class Reduction, class Drain>
 __device__ void consume(const Problem& problem, const T* bias, const typename Drain::Params& params, Shared shared,
                         int warp) {
+  constexpr Form kForm = Reduction::kForm;
   const int lane = threadIdx.x % 32, box = warp / 4;
   const uint32_t empty = ptx::in_cta(shared.empty(0), lane % kClusterSize);
   const auto release = [&](int stage) {
@@ -71,6 +58,7 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
   const bool biased = kForm != Form::kWeightGrad && Drain::kTakesBias && bias;
   Mailbox mailbox(shared);
   Ring<kStages> ring;
+  Reduction reduction{problem};
   Drain drain(params, shared, warp);
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
   float accumulators[128] = {};  // no wgmma reads these zeros, but without them this ptxas serialises all (C7515)
@@ -79,7 +67,12 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
 #endif
 
   Tile tile;
-  for (bool more = mailbox.receive(tile);;) {
+  const auto receive = [&] {
+    const bool more = mailbox.receive(tile);
+    if (more) reduction.expect(tile);
+    return more;
+  };
+  for (bool more = receive();;) {
     if (!more || tile.rows <= box * kBox) {
       // No rows for this warpgroup, so the other has the tensor cores to itself. The last tile ends here too.
       const int steps = more ? tile.steps : 1;
@@ -88,7 +81,7 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
         drain.advance(steps);
       }
       if (!more) return ptx::wait_for_tma_stores();
-      more = mailbox.receive(tile);
+      more = receive();
       continue;
     }
 
@@ -100,17 +93,7 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
     do {
       const uint32_t a = shared.a(ring.slot(), box), b = shared.b(ring.slot(), 0);
       ptx::wait(shared.full(ring.slot()), ring.parity());
-      if (tile.boxes == 4) {
-        multiply_stage<T, kForm, 4>(accumulators, a, b, step > 0);
-      } else if (tile.boxes == 3) {
-        multiply_stage<T, kForm, 3>(accumulators, a, b, step > 0);
-      } else if (tile.boxes == 2) {
-        multiply_stage<T, kForm, 2>(accumulators, a, b, step > 0);
-      } else {
-        multiply_stage<T, kForm, 1>(accumulators, a, b, step > 0);
-      }
-      ptx::wgmma_wait<1>();
-      if (step > 0) release(ring.previous_slot());
+      reduction.add(accumulators, a, b, tile, step, [&] { release(ring.previous_slot()); });
       if constexpr (kForm == Form::kWeightGrad) sums.add(shared, ring.slot(), step);
       ++ring;
       drain.advance(tile.steps);
@@ -119,12 +102,13 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
 
     // The tensor cores idle from the wait to the next tile's first step, so whatever can come before it does.
     const Tile done = tile;
-    more = mailbox.receive(tile);
+    more = receive();
     drain.open(done);
     const auto finish = [&] {
       ptx::wgmma_wait<0>();
       ptx::pin(accumulators);
       release(ring.previous_slot());
+      reduction.finish(accumulators);
     };
     if (biased) {
       tile_bias.spread();
@@ -137,9 +121,10 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
   }
 }
 
-template <class T, Form kForm, class Drain>
+template <class T, class Reduction, class Drain>
 __global__ __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1) void grouped_gemm_kernel(
     const __grid_constant__ Problem problem, const T* bias, const __grid_constant__ typename Drain::Params params) {
+  constexpr Form kForm = Reduction::kForm;
   extern __shared__ __align__(1024) char memory[];
   const Shared shared{uint32_t(__cvta_generic_to_shared(memory))};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -169,7 +154,7 @@ __global__ __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1) void gr
     ptx::cluster_sync();  // neither CTA may leave while the other can still signal it
   } else {
     ptx::grow_registers<kConsumerRegisters>();
-    consume<T, kForm, Drain>(problem, bias, params, shared, warp - 4);
+    consume<T, Reduction, Drain>(problem, bias, params, shared, warp - 4);
     ptx::cluster_sync();
   }
 }

@@ -22,6 +22,18 @@ CUtensorMap box_map(void* data, int64_t columns, Axis lines, Axis outer, cuuint3
                     CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
+CUtensorMap rows_map(const Rows& x) { return box_map(x.data, x.columns, {x.rows, x.pitch}, {1, x.pitch}); }
+
+void map_parts(const Weights& weights, int experts, CUtensorMap (&maps)[2]) {
+  for (int i = 0; i < weights.count; ++i) {
+    const Weights::Part& part = weights.parts[i];
+    const Axis outer{experts, part.expert_stride};
+    maps[i] = weights.column_major ? box_map(part.values, weights.outputs, {weights.inputs, part.pitch}, outer)
+                                   : box_map(part.values, weights.inputs, {weights.outputs, part.pitch}, outer);
+  }
+  if (weights.count == 1) maps[1] = maps[0];
+}
+
 // Line l of outer index r is row r + l. A box that starts at a negative line has zeros above row r, which is how a
 // group's first step leaves out the rows of the group before.
 CUtensorMap ragged_map(const Rows& x) { return box_map(x.data, x.columns, {kBox, x.pitch}, {x.rows, x.pitch}); }
@@ -64,26 +76,25 @@ Sums share_out(const GroupSums& sums, const Shape& shape) {
 
 }  // namespace
 
-Matrix matrix_of(const Rows& rows) {
-  return {static_cast<uint4*>(rows.data), uint32_t(rows.pitch / 8)};
-}
-
-Plan plan_rows(const Rows& x, const Weights& weights, Join join, const Groups& groups, cudaStream_t stream) {
+Plan plan_rows(const Product& product, Join join) {
+  const auto& [dtype, x, weights, extra, groups, stream] = product;
   const bool paired = weights.count == 2 && join == Join::kPairedAlongN;
   const int64_t most_m_blocks = groups.rows / kTileM + std::min<int64_t>(groups.experts, groups.rows);
   Plan plan = start_plan(x, groups, {weights.outputs, paired}, most_m_blocks, stream);
   Problem& problem = plan.problem;
-  if (!x.gather) problem.a = box_map(x.data, x.columns, {x.rows, x.pitch}, {1, x.pitch});
-  for (int i = 0; i < weights.count; ++i) {
-    const auto [data, scales, expert_stride, pitch] = weights.parts[i];
-    const Axis experts{groups.experts, expert_stride};
-    problem.b[i] = weights.column_major ? box_map(data, weights.outputs, {weights.inputs, pitch}, experts)
-                                        : box_map(data, weights.inputs, {weights.outputs, pitch}, experts);
-  }
-  if (weights.count == 1) problem.b[1] = problem.b[0];
-  problem.shape.part_steps = int(ceil_div(weights.inputs, kBox));
-  problem.shape.steps = problem.shape.part_steps * (paired ? 1 : weights.count);
+  Shape& shape = problem.shape;
+  if (!x.gather) problem.a = rows_map(x);
+  map_parts(weights, groups.experts, problem.b);
+  shape.part_steps = int(ceil_div(weights.inputs, kBox));
+  shape.steps = shape.base_steps = shape.part_steps * (paired ? 1 : weights.count);
   problem.part_columns = weights.inputs;
+  if (extra.rows.data) {
+    problem.extra_a = rows_map(extra.rows);
+    map_parts(paired ? extra.weights.halves() : extra.weights, groups.experts, problem.extra_b);
+    problem.extra_n_major = extra.weights.column_major;
+    problem.extra_shallow = extra.rows.columns <= 16;
+    shape.steps += int(ceil_div(extra.rows.columns, kBox));
+  }
   return plan;
 }
 
@@ -109,10 +120,11 @@ Destination destination_of(const Rows& out, Columns n) {
 Destination destination_of(const Weights& out, int experts) {
   Destination destination{{}, {out.inputs, out.count == 2}, false};
   for (int i = 0; i < out.count; ++i) {
-    const auto [data, scales, expert_stride, pitch] = out.parts[i];
-    const Axis outer{experts, expert_stride};
-    destination.parts[i] = out.column_major ? box_map(data, out.outputs, {out.inputs, pitch}, outer)
-                                            : box_map(data, out.inputs, {out.outputs, pitch}, outer, kWarpRows);
+    const Weights::Part& part = out.parts[i];
+    const Axis outer{experts, part.expert_stride};
+    destination.parts[i] = out.column_major
+                               ? box_map(part.values, out.outputs, {out.inputs, part.pitch}, outer)
+                               : box_map(part.values, out.inputs, {out.outputs, part.pitch}, outer, kWarpRows);
   }
   return destination;
 }

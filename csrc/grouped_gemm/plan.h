@@ -14,8 +14,7 @@ struct Plan {
 // How the two parts of the weights, if there are two, stand for one matrix.
 enum class Join { kAlongK, kPairedAlongN };
 
-Matrix matrix_of(const Rows& rows);
-Plan plan_rows(const Rows& x, const Weights& weights, Join join, const Groups& groups, cudaStream_t stream);
+Plan plan_rows(const Product& product, Join join);
 Plan plan_weight_grad(const Rows& x, const Rows& y, int parts, const Groups& groups, const GroupSums& sums,
                       cudaStream_t stream);
 Destination destination_of(const Rows& out, Columns n);

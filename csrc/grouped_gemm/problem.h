@@ -9,6 +9,8 @@
 
 #include <cstdint>
 
+#include "operands.h"
+
 namespace megablocks::gemm {
 
 inline constexpr int kBox = 64;
@@ -44,7 +46,8 @@ struct Shape {
   int m;  // kWeightGrad: the columns of A
   Columns n;
   int part_steps;  // row forms: the steps through one part of the weights ...
-  int steps;       // ... and through all that are joined along K
+  int base_steps;  // ... through all that are joined along K ...
+  int steps;       // ... and with the extra ones
 };
 
 struct alignas(16) Tile {
@@ -68,6 +71,10 @@ struct Matrix {
   }
 };
 
+inline Matrix matrix_of(const Rows& rows) {
+  return {static_cast<uint4*>(rows.data), uint32_t(rows.pitch / (rows.scales ? 16 : 8))};
+}
+
 // Where TMA stores the result. The maps are [expert, row, column], or ragged (see plan.cu).
 struct Destination {
   CUtensorMap parts[2];
@@ -90,8 +97,23 @@ struct Sums {
   int strip_chunks, team;  // a warp adds up 1, 2, 4 or 8 chunks of a box, each with a team of 32 / that many lanes
 };
 
+// Where both operands are FP8: the scales of a step, one for each row of A and one for each box of B.
+struct StepScales {
+  const float* of_rows;  // [rows of A before the gather, steps]
+  struct Part {
+    const void* scales;
+    int first_output;
+  } parts[2];
+  Scaling scaling;
+  bool flipped;
+};
+
 struct Problem {
   CUtensorMap a, b[2];
+  CUtensorMap extra_a, extra_b[2];
+  bool extra_n_major;  // whatever the form
+  bool extra_shallow;  // a rank of 16 at most, which is one instruction
+  StepScales scales;
   Gather gather;
   Shape shape;
   int part_columns;   // row forms: where A continues for the second part of the weights

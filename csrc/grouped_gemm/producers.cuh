@@ -40,15 +40,16 @@ __device__ void load_by_tma(const Problem& problem, Shared shared) {
   Mailbox mailbox(shared);
   Ring<kStages> ring;
   for (Tile tile; mailbox.receive(tile);) {
-    const int boxes_a = problem.gather.rows ? 0 : (tile.rows + kBox - 1) / kBox;
     for (int step = 0; step < tile.steps; ++step, ++ring) {
-      const int stage = ring.slot();
+      const bool extra = kForm != Form::kWeightGrad && step >= shape.base_steps;
+      const bool n_major = extra ? problem.extra_n_major : kForm == Form::kRowsNMajor;
+      const int stage = ring.slot(), boxes_a = problem.gather.rows && !extra ? 0 : (tile.rows + kBox - 1) / kBox;
       const uint32_t full = shared.full(stage);
 
       // Row forms: the part of the weights, and the place in it. Weight gradient: the maps are ragged, [row, line,
       // column] with one stride for rows and lines, so a negative line is out of bounds and reads as zero.
-      const int k_part = kForm != Form::kWeightGrad && step >= shape.part_steps;
-      const int k = (step - k_part * shape.part_steps) * kBox;
+      const int k_part = kForm != Form::kWeightGrad && step >= shape.part_steps && !extra;
+      const int k = (step - (extra ? shape.base_steps : k_part * shape.part_steps)) * kBox;
       const int line = step == 0 ? -tile.skip : 0, row = tile.k + k - tile.skip - line;
 
       ptx::wait(shared.empty(stage), ring.parity() ^ 1);
@@ -56,11 +57,11 @@ __device__ void load_by_tma(const Problem& problem, Shared shared) {
 #pragma unroll
       for (int box = 0; box < kBoxesB; ++box) {
         if (box >= tile.boxes) break;
-        const CUtensorMap* map = &problem.b[k_part | shape.n.part(box)];
+        const CUtensorMap* map = (extra ? problem.extra_b : problem.b) + (k_part | shape.n.part(box));
         const int n = shape.n.first(tile.block, box);
-        const int3 at = kForm == Form::kWeightGrad   ? int3{n, line, row}
-                        : kForm == Form::kRowsKMajor ? int3{k, n, tile.expert}
-                                                     : int3{n, k, tile.expert};
+        const int3 at = kForm == Form::kWeightGrad ? int3{n, line, row}
+                        : n_major                  ? int3{n, k, tile.expert}
+                                                   : int3{k, n, tile.expert};
         if (!tile.shared) {
           ptx::tma_load(shared.b(stage, box), map, at, full);
         } else if (box % kClusterSize == rank) {
@@ -71,8 +72,9 @@ __device__ void load_by_tma(const Problem& problem, Shared shared) {
       for (int box = 0; box < kBoxesA; ++box) {
         if (box >= boxes_a) break;
         const int m = tile.m + box * kBox;
-        const int3 at = kForm == Form::kWeightGrad ? int3{m, line, row} : int3{problem.column_of(step), m, 0};
-        ptx::tma_load(shared.a(stage, box), &problem.a, at, full);
+        const int column = extra ? k : problem.column_of(step);
+        const int3 at = kForm == Form::kWeightGrad ? int3{m, line, row} : int3{column, m, 0};
+        ptx::tma_load(shared.a(stage, box), extra ? &problem.extra_a : &problem.a, at, full);
       }
       if (rank == 0 && step == max(0, tile.steps - kLookahead)) ptx::arrive(shared.hungry());
     }
@@ -119,7 +121,7 @@ __device__ void load_by_gather(const Problem& problem, Shared shared, int box) {
 
       const uint32_t lines = shared.a(ring.slot(), box) + 128 * first_line;
       ptx::wait(shared.empty(ring.slot()), ring.parity() ^ 1);
-      if (rows > 0) {
+      if (rows > 0 && (kNewRows || step < problem.shape.base_steps)) {
         // Each address is made just before its copy, which spreads the copies over the step. With the addresses ready
         // beforehand they leave in one burst, and that stalls the tensor cores for a tenth of the time.
 #pragma unroll

@@ -31,6 +31,9 @@ struct Store {
   }
 };
 
+template <class T>
+using StoreRows = SlabDrain<T, Store<RowSlab>>;
+
 struct WeightedDestination {
   Destination out;
   const float* row_weights;
@@ -38,8 +41,8 @@ struct WeightedDestination {
 
 // The drain that multiplies each row by its weight, before it is rounded and stored.
 template <class T>
-class WeightedStore : public SlabDrain<T, Store<RowSlab>> {
-  using Base = SlabDrain<T, Store<RowSlab>>;
+class WeightedStore : public StoreRows<T> {
+  using Base = StoreRows<T>;
 
  public:
   using Params = WeightedDestination;

@@ -7,21 +7,15 @@ namespace megablocks::gemm {
 namespace {
 
 template <class T>
-using StoreRows = SlabDrain<T, Store<RowSlab>>;
-template <class T>
 using StoreColumns = SlabDrain<T, Store<ColumnSlab>>;
 
 }  // namespace
 
-void matmul(Dtype dtype, const Rows& x, const Weights& weights, const void* bias, const float* row_weights,
-            const Groups& groups, const Rows& out, cudaStream_t stream) {
-  const Plan plan = plan_rows(x, weights, Join::kAlongK, groups, stream);
+void matmul(const Product& product, const float* row_weights, const Rows& out) {
+  const Plan plan = plan_rows(product, Join::kAlongK);
   const Destination destination = destination_of(out, plan.problem.shape.n);
-  if (row_weights) {
-    launch_rows<WeightedStore>(dtype, weights, plan, bias, WeightedDestination{destination, row_weights}, stream);
-  } else {
-    launch_rows<StoreRows>(dtype, weights, plan, bias, destination, stream);
-  }
+  if (row_weights) launch_rows<WeightedStore>(product, plan, WeightedDestination{destination, row_weights});
+  else launch_rows<StoreRows>(product, plan, destination);
 }
 
 void weight_grad_matmul(Dtype dtype, const Rows& x, const Rows& y, const Groups& groups, const Gradient& out,

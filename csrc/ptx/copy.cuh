@@ -11,6 +11,10 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
+__device__ __forceinline__ void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // One box of a 3-D tensor. What lies out of bounds arrives as zeros, and counts towards the barrier's bytes too.
 __device__ __forceinline__ void tma_load(uint32_t destination, const CUtensorMap* map, int3 at, uint32_t barrier) {
   asm volatile(
@@ -99,6 +103,16 @@ __device__ __forceinline__ void store_matrices(uint32_t row, const uint32_t* pai
                  : "r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                  : "memory");
   }
+}
+
+// Four 8x8 matrices of 16-bit values, addressed likewise. Lane l gets column l / 4 of rows 2 * (l % 4) and the next.
+__device__ __forceinline__ uint4 load_transposed(uint32_t row) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(row)
+               : "memory");
+  return v;
 }
 
 __device__ __forceinline__ uint4 load_shared16(uint32_t address) {

@@ -1,8 +1,9 @@
-// Warpgroup matrix multiplication: 64 x (64, 128, 192 or 256) x 16, both operands in shared memory.
+// Warpgroup matrix multiplication: 64 x (64, 128, 192 or 256) x 32 bytes, both operands in shared memory.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -29,9 +30,11 @@ __device__ __forceinline__ void wgmma_wait() {
 }
 
 // The compiler does not know that `wgmma_wait` writes the accumulators: this keeps their readers behind it.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
 __device__ __forceinline__ void pin(float (&d)[128]) {
 #pragma unroll
-  for (float& value : d) asm volatile("" : "+f"(value)::"memory");
+  for (float& value : d) pin(value);
 }
 
 // Describes rows of 128 bytes under the 128-byte swizzle, in groups of 8 rows that lie 1,024 bytes apart.
@@ -54,21 +57,23 @@ __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t
 #define MB_BIND16(i) MB_BIND4(i), MB_BIND4(i + 4), MB_BIND4(i + 8), MB_BIND4(i + 12)
 #define MB_BIND64(i) MB_BIND16(i), MB_BIND16(i + 16), MB_BIND16(i + 32), MB_BIND16(i + 48)
 // Every width binds all 128 accumulators, so that the other operands keep their numbers.
-#define MB_WGMMA_TYPED(N, D, TYPE)                                                                     \
+#define MB_WGMMA_TYPED(N, D, KIND, MAJORS)                                                             \
   asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %130, 0;\n"                                           \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                         \
-               " {" D "}, %128, %129, p, 1, 1, %131, %132;\n}"                                         \
+               "wgmma.mma_async.sync.aligned.m64n" #N KIND " {" D "}, %128, %129, p, 1, 1" MAJORS ";\n}" \
                : MB_BIND64(0), MB_BIND64(64)                                                           \
                : "l"(a), "l"(b), "r"(uint32_t{accumulate}), "n"(int{kMMajorA}), "n"(int{kNMajorB}))
 #define MB_WGMMA(N, D)                                                                                 \
-  if constexpr (kColumns == N && std::is_same_v<T, __half>) MB_WGMMA_TYPED(N, D, "f16");               \
-  if constexpr (kColumns == N && std::is_same_v<T, __nv_bfloat16>) MB_WGMMA_TYPED(N, D, "bf16")
+  if constexpr (kColumns == N) {                                                                       \
+    if constexpr (std::is_same_v<T, __half>) MB_WGMMA_TYPED(N, D, "k16.f32.f16.f16", ", %131, %132");  \
+    else if constexpr (sizeof(T) == 2) MB_WGMMA_TYPED(N, D, "k16.f32.bf16.bf16", ", %131, %132");      \
+    else MB_WGMMA_TYPED(N, D, "k32.f32.e4m3.e4m3", "");                                                \
+  }
 // clang-format on
 
 // d[4j + 2h + c] is row 16 * warp + lane / 4 + 8h and column 8j + 2 * (lane % 4) + c.
 template <class T, int kColumns, bool kMMajorA, bool kNMajorB>
 __device__ __forceinline__ void wgmma(float (&d)[128], uint64_t a, uint64_t b, bool accumulate) {
-  static_assert(kColumns % 64 == 0 && kColumns <= 256);
+  static_assert(kColumns % 64 == 0 && kColumns <= 256 && (sizeof(T) == 2 || !(kMMajorA || kNMajorB)));
   MB_WGMMA(64, MB_D32);
   MB_WGMMA(128, MB_D64);
   MB_WGMMA(192, MB_D96);

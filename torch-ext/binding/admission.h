@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "binding/tensor.h"
+#include "fp8/casts.h"
 #include "grouped_gemm/grouped_gemm.h"
 
 namespace megablocks {
@@ -17,11 +18,17 @@ using RoutingArguments = std::tuple<OptionalTensor, OptionalTensor, OptionalTens
 #define MEGABLOCKS_ACTIVATION "int function, int gate, float alpha, float limit"
 using ActivationArguments = std::tuple<int64_t, int64_t, double, double>;
 
-#define MEGABLOCKS_LAYER                                                                                       \
-  "Tensor? w_gate, Tensor? w_up, Tensor? w_down, Tensor? up_bias, Tensor? down_bias, Tensor? gate_scales, "    \
-  "Tensor? up_scales, Tensor? down_scales, int format, " MEGABLOCKS_ACTIVATION
-using LayerArguments = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor,
-                                  OptionalTensor, OptionalTensor, OptionalTensor, int64_t, ActivationArguments>;
+#define MEGABLOCKS_LAYER                                                                                      \
+  "Tensor? w_gate, Tensor? w_up, Tensor? w_down, Tensor? up_bias, Tensor? down_bias, Tensor? gate_scales, "   \
+  "Tensor? up_scales, Tensor? down_scales, Tensor? up_a, Tensor? up_b, Tensor? down_a, Tensor? down_b, "      \
+  "int format, bool fp8, " MEGABLOCKS_ACTIVATION
+using TensorPair = std::tuple<OptionalTensor, OptionalTensor>;
+using LayerArguments =
+    std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor,
+               OptionalTensor, OptionalTensor, TensorPair, TensorPair, int64_t, bool, ActivationArguments>;
+
+// The format of dense weights that bring their FP8 casts in the place of scales.
+inline constexpr int64_t kDenseWithCasts = 4;
 
 inline Activation activation_of(const ActivationArguments& arguments) {
   const auto [function, gate, alpha, limit] = arguments;
@@ -60,6 +67,12 @@ class Admission {
     return join(dense(first, dtype_), second ? std::optional(dense(*second, dtype_)) : std::nullopt);
   }
 
+  // Thin rows and the factor that they are multiplied by, or neither.
+  Extra extra(const TensorPair& tensors) {
+    const auto& [thin, factor] = tensors;
+    return thin && factor ? Extra{rows(*thin), dense(*factor, dtype_)} : Extra{};
+  }
+
   // Where a gradient is added.
   gemm::Gradient buffer(const Tensor& first, const OptionalTensor& second) {
     const Dtype dtype = first.known_dtype() == Dtype::kFloat32 ? Dtype::kFloat32 : dtype_;
@@ -86,21 +99,24 @@ class Admission {
   // A layer for `tokens` [..., H], which must be dense.
   std::pair<Layer, Routing> layer(const Tensor& tokens, const RoutingArguments& routing_arguments,
                                   const LayerArguments& arguments) {
-    const auto& [w_gate, w_up, w_down, up_bias, down_bias, gate_scales, up_scales, down_scales, format, activation] =
-        arguments;
+    const auto& [w_gate, w_up, w_down, up_bias, down_bias, gate_scales, up_scales, down_scales, up_factors,
+                 down_factors, format, fp8, activation] = arguments;
     if (!expect(w_up && w_down, "an activation runs between the products") ||
         !expect(w_up->dim() > 0 && tokens.dim() > 0, kMisshapen))
       return {};
     const int64_t experts = w_up->size(0);
-    const auto part = [&, format = Format(format)](const Tensor& values, const OptionalTensor& scales) {
-      const Weights weights = format == Format::kDense ? dense(values, dtype_) : mxfp4(values, scales);
+    const auto part = [&, format = format](const Tensor& values, const OptionalTensor& scales) {
+      const Weights weights = in_format(format, values, scales);
       expect(refusal_ || values.size(0) == experts, kMisshapen);
       return weights;
     };
     const Weights up = part(*w_up, up_scales);
-    const Layer layer{
+    Layer layer{
         dtype_, projection(w_gate ? join(part(*w_gate, gate_scales), up) : up, experts, up_bias, activation_of(activation)),
         projection(part(*w_down, down_scales), experts, down_bias, {})};
+    layer.up_adapter = adapter(up_factors, layer.up, experts);
+    layer.down_adapter = adapter(down_factors, layer.down, experts);
+    layer.fp8 = fp8;
     const int64_t hidden = tokens.size(-1);
     expect(layer.up.inputs == hidden && layer.down.outputs == hidden && layer.down.inputs == layer.up.results(),
            kMisshapen);
@@ -137,7 +153,7 @@ class Admission {
   Weights dense(const Tensor& tensor, Dtype dtype) {
     if (!holds(tensor, dtype, 3)) return {};
     const int lines = tensor.stride(2) == 1 ? 1 : 2, along = 3 - lines;
-    const Weights::Part part{tensor.data(), nullptr, tensor.stride(0), tensor.stride(lines)};
+    const Weights::Part part{tensor.data(), tensor.stride(0), tensor.stride(lines)};
     expect(tensor.stride(along) == 1, "a weight is neither row-major nor column-major");
     expect_lines(tensor.size(lines), tensor.size(along), part.pitch);
     expect(tensor.size(0) > 0 && part.expert_stride > 0 && tensor.size(lines) < 1 << 29, "experts overlap, or are huge");
@@ -145,23 +161,71 @@ class Admission {
     return {{part, part}, 1, int(tensor.size(1)), int(tensor.size(2)), lines == 2, Format::kDense};
   }
 
-  // MXFP4Weight has checked that the two agree.
-  Weights mxfp4(const Tensor& blocks, const OptionalTensor& given_scales) {
-    if (!expect(bool(given_scales), kMisshapen)) return {};
-    const Tensor& scales = *given_scales;
-    if (!holds(blocks, Dtype::kUInt8, 4) || !holds(scales, Dtype::kUInt8, 3, 1)) return {};
-    const int64_t outputs = scales.size(1), pitch = scales.size(2);
-    const Weights::Part part{blocks.data(), scales.data<uint8_t>(), outputs * pitch, pitch};
-    expect(dtype_ == Dtype::kBFloat16, "MXFP4 is unpacked to bfloat16 alone");
-    expect(blocks.is_contiguous() && scales.is_contiguous(), "MXFP4 is not contiguous");
-    expect(scales.numel() <= UINT32_MAX && (outputs | pitch * kMxfp4Block) < 1 << 29, "MXFP4 has 2^32 blocks");
-    return {{part, part}, 1, int(outputs), int(pitch * kMxfp4Block), false, Format::kMxfp4};
+  Weights in_format(int64_t format, const Tensor& values, const OptionalTensor& scales) {
+    if (Format(format) == Format::kDense) return dense(values, dtype_);
+    if (!expect(scales && scales->lies_with(first_) && scales->is_contiguous(), kMisshapen)) return {};
+    if (format != kDenseWithCasts) return packed(Format(format), values, *scales);
+    Weights weights = dense(values, dtype_);
+    // Other widths have other padding, but no FP8 kernel either.
+    if (!refusal_ && (weights.outputs | weights.inputs) % 16 == 0 && holds(*scales, Dtype::kUInt8, 1)) {
+      expect(scales->numel() == fp8::Casts::bytes(values.size(0), weights.outputs, weights.inputs), kMisshapen);
+      weights.parts[0].casts = weights.parts[1].casts = scales->data();
+    }
+    return weights;
+  }
+
+  // The format's class in Python has checked that the values and the scales agree.
+  Weights packed(Format format, const Tensor& values, const Tensor& scales) {
+    const bool is_mxfp4 = format == Format::kMxfp4, is_fp8 = format == Format::kFp8;
+    if (!holds(values, is_mxfp4 ? Dtype::kUInt8 : is_fp8 ? Dtype::kE4m3 : Dtype::kInt32, 3 + is_mxfp4) ||
+        !expect(scales.dim() == 3 && scales.known_dtype(), kMisshapen))
+      return {};
+    const int64_t outputs = values.size(1), inputs = values.size(2) * (is_mxfp4 ? 32 : is_fp8 ? 1 : 8);
+    expect(dtype_ == Dtype::kBFloat16, "packed weights are unpacked to bfloat16 alone");
+    expect(values.is_contiguous(), "packed weights are not contiguous");
+    expect(values.numel() > 0, "an operand is empty");
+    expect(outputs % 8 == 0 && inputs * bits_of(format) % 128 == 0, kNotVectors);
+    expect(values.numel() * values.element_size() / 16 <= UINT32_MAX && scales.numel() <= UINT32_MAX &&
+               (outputs | inputs) < 1 << 29,
+           "packed weights have 64 GiB");
+
+    // The smallest block that gives this many scales.
+    const auto bits = [](int64_t extent, int64_t count, std::initializer_list<int> choices) {
+      const auto fits = [&](int choice) { return ((extent - 1) >> choice) + 1 == count; };
+      const auto found = std::find_if(choices.begin(), choices.end(), fits);
+      return count == 1 || found == choices.end() ? Scaling::kAll : *found;
+    };
+    const int64_t down = scales.size(1), across = scales.size(2);
+    const Dtype type = scales.dtype();
+    const Scaling scaling{type == Dtype::kFloat32    ? ScaleType::kFloat32
+                          : type == Dtype::kBFloat16 ? ScaleType::kBFloat16
+                          : type == Dtype::kFloat16  ? ScaleType::kFloat16
+                                                     : ScaleType::kExponent,
+                          bits(outputs, down, {0, 7}), is_fp8 ? bits(inputs, across, {7}) : bits(inputs, across, {5, 6, 7}),
+                          uint32_t(down * across), uint32_t(across)};
+    const Weights::Part part{values.data(), outputs * inputs, inputs, scales.data()};
+    return {{part, part}, 1, int(outputs), int(inputs), false, format, scaling};
+  }
+
+  Adapter adapter(const TensorPair& factors, const Projection& base, int64_t experts) {
+    const auto& [a, b] = factors;
+    if (!a || !b) return {};
+    const Adapter adapter{dense(*a, dtype_), dense(*b, dtype_)};
+    if (refusal_) return {};
+    expect(a->size(0) == experts && b->size(0) == experts && adapter.a.inputs == base.inputs &&
+               adapter.b.outputs == base.columns() && adapter.b.inputs == adapter.rank(),
+           kMisshapen);
+    expect(a->is_contiguous() && b->is_contiguous(), "an adapter is not contiguous");
+    return adapter;
   }
 
   Weights join(Weights first, const std::optional<Weights>& second) {
     if (!second) return first;
     expect(first.outputs == second->outputs && first.inputs == second->inputs, kMisshapen);
     expect(first.column_major == second->column_major, "gate and up differ in their layout");
+    const Scaling &ours = first.scaling, &theirs = second->scaling;
+    expect(ours.type == theirs.type && ours.output_bits == theirs.output_bits && ours.input_bits == theirs.input_bits,
+           "gate and up differ in their scales");
     first.parts[first.count++] = second->parts[0];
     return first;
   }

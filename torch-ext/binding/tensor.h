@@ -23,9 +23,11 @@ inline void check_torch(AOTITorchError status) {
 
 // Torch's number for each `Dtype`.
 inline const auto& dtype_codes() {
+  constexpr int32_t kE8m0 = 44;  // the oldest ABI that we run on has no function for it
   static const std::array codes{aoti_torch_dtype_uint8(),    aoti_torch_dtype_int8(),    aoti_torch_dtype_int16(),
                                 aoti_torch_dtype_int32(),    aoti_torch_dtype_int64(),   aoti_torch_dtype_float16(),
-                                aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float32(), aoti_torch_dtype_float64()};
+                                aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float32(), aoti_torch_dtype_float64(),
+                                aoti_torch_dtype_float8_e4m3fn(), kE8m0};
   return codes;
 }
 

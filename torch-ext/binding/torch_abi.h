@@ -51,6 +51,7 @@ int32_t aoti_torch_dtype_float16();
 int32_t aoti_torch_dtype_bfloat16();
 int32_t aoti_torch_dtype_float32();
 int32_t aoti_torch_dtype_float64();
+int32_t aoti_torch_dtype_float8_e4m3fn();
 size_t aoti_torch_dtype_element_size(int32_t dtype);
 int32_t aoti_torch_device_type_cuda();
 

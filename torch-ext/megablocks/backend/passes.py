@@ -51,7 +51,8 @@ def backward(operands: Sequence[Any], grad: Tensor, preact: Any, thin: Any, want
     """From the fields of `Wanted`, those of `Gradients`: with `preact` the down projection's, and else the up one's."""
     x, rest = operands[0], operands[ROUTING:END]
     if preact is None:
-        if native.serves(x) and (results := native.up_backward(grad, x, thin, *rest, *wanted))[0]:
+        cast = grad.__dict__.get("fp8_cast")
+        if native.serves(x) and (results := native.up_backward(grad, x, thin, *rest, *wanted, cast))[0]:
             return results[1:]
         return composed.up_backward(grad, x, thin, *unpack(operands)[1:], Wanted(*wanted))
 
@@ -60,7 +61,8 @@ def backward(operands: Sequence[Any], grad: Tensor, preact: Any, thin: Any, want
         with torch.autocast(grad.device.type, enabled=False):
             dots = grad @ bias.T
     if native.serves(x) and (results := native.down_backward(grad, preact, thin, *rest, *wanted, dots))[0]:
-        return results[1:]
+        results[1].fp8_cast = results[-1]  # for the up projection, which makes its own if this is lost on the way
+        return results[1:-1]
     _, routing, row_map, layer = unpack(operands)
     gradients = composed.down_backward(grad, preact, thin, routing, row_map, layer, Wanted(*wanted), dots)
     if layer.up.weight is None:

@@ -1,24 +1,9 @@
-// The instructions that only the MXFP4 GEMM uses.
+// Warpgroup matrix multiplication: 64 x (32 to 192) x 16, with the first operand in registers.
 #pragma once
 
-#include <cstdint>
+#include "ptx/wgmma.cuh"
 
 namespace megablocks::ptx {
-
-// Four matrices of 8 lines x 16 bytes. Lane l names line l % 8 of matrix l / 8, and gets word l % 4 of each one's line
-// l / 4.
-__device__ __forceinline__ uint4 load_matrices(uint32_t line) {
-  uint4 v;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(line)
-               : "memory");
-  return v;
-}
-
-__device__ __forceinline__ void cp_async_word(uint32_t destination, const void* source) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(destination), "l"(source) : "memory");
-}
 
 // clang-format off
 #define MB_RS32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"

@@ -1,0 +1,66 @@
+// A consumer warpgroup's sum over the steps of a tile, for 16-bit operands. fp8/reduction.cuh has the same members.
+#pragma once
+
+#include "grouped_gemm/problem.h"
+#include "ptx/wgmma.cuh"
+
+namespace megablocks::gemm {
+
+// One stage: instructions that each go 32 bytes along a K-major line, or 16 lines down an MN-major box.
+template <class T, bool kMMajorA, bool kNMajorB, int kBoxes, int kInstructions = 4>
+__device__ __forceinline__ void multiply_boxes(float (&accumulators)[128], uint32_t a, uint32_t b, bool accumulate) {
+  const uint64_t first_a = ptx::matrix_descriptor(a, kBoxBytes), first_b = ptx::matrix_descriptor(b, kBoxBytes);
+  ptx::wgmma_begin();
+#pragma unroll
+  for (int i = 0; i < kInstructions; ++i) {
+    ptx::wgmma<T, kBoxes * kBox, kMMajorA, kNMajorB>(accumulators, first_a + i * (kMMajorA ? 2048 : 32) / 16,
+                                                     first_b + i * (kNMajorB ? 2048 : 32) / 16, accumulate || i > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+template <class T, Form kForm>
+__device__ __forceinline__ void multiply_stage(float (&accumulators)[128], uint32_t a, uint32_t b, int boxes,
+                                               bool accumulate) {
+  constexpr bool kMMajorA = kForm == Form::kWeightGrad, kNMajorB = kForm != Form::kRowsKMajor;
+  if (boxes == 4) multiply_boxes<T, kMMajorA, kNMajorB, 4>(accumulators, a, b, accumulate);
+  else if (boxes == 3) multiply_boxes<T, kMMajorA, kNMajorB, 3>(accumulators, a, b, accumulate);
+  else if (boxes == 2) multiply_boxes<T, kMMajorA, kNMajorB, 2>(accumulators, a, b, accumulate);
+  else multiply_boxes<T, kMMajorA, kNMajorB, 1>(accumulators, a, b, accumulate);
+}
+
+template <class T, Form kForm_>
+struct Reduction {
+  static constexpr Form kForm = kForm_;
+  const Problem& problem;
+
+  // A tile has come, and the one before may still be multiplying: the time to start loads.
+  __device__ void expect(const Tile&) {}
+
+  // Starts a step, and calls `release` once the step before has read its stage.
+  template <class Release>
+  __device__ __forceinline__ void add(float (&accumulators)[128], uint32_t a, uint32_t b, const Tile& tile, int step,
+                                      Release&& release) {
+    if (kForm == Form::kWeightGrad || step < problem.shape.base_steps) {
+      multiply_stage<T, kForm>(accumulators, a, b, tile.boxes, step > 0);
+    } else if (problem.extra_n_major) {
+      add_extra<true>(accumulators, a, b);
+    } else {
+      add_extra<false>(accumulators, a, b);
+    }
+    ptx::wgmma_wait<1>();
+    if (step > 0) release();
+  }
+
+  // The last step has ended.
+  __device__ void finish(float (&)[128]) {}
+
+  // Boxes that were not loaded only spoil columns that are not stored.
+  template <bool kNMajorB>
+  __device__ __forceinline__ void add_extra(float (&accumulators)[128], uint32_t a, uint32_t b) {
+    if (problem.extra_shallow) multiply_boxes<T, false, kNMajorB, kBoxesB, 1>(accumulators, a, b, true);
+    else multiply_boxes<T, false, kNMajorB, kBoxesB>(accumulators, a, b, true);
+  }
+};
+
+}  // namespace megablocks::gemm

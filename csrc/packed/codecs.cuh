@@ -1,0 +1,137 @@
+// Packed values to bfloat16 in registers, two at a time, straight from the checkpoints' layouts.
+//
+// Bits are moved to where they read as a tiny bfloat16, a fixed power of two below their value, zero and subnormals
+// included. One multiplication by the `Factors` then undoes that and applies the scale. Where such a factor would
+// overflow for ordinary scales it falls short by `kShortfall`, and the float32 sums make that up.
+#pragma once
+
+#include "packed/scales.cuh"
+
+namespace megablocks {
+
+// Like __byte_perm, but a selector of 8 or more fills its byte with the sign of byte selector - 8.
+__device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+  return bytes;
+}
+
+__device__ __forceinline__ uint32_t word_of(const uint4& v, int i) {
+  return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
+}
+
+using Pair = __nv_bfloat162;
+__device__ __forceinline__ Pair as_pair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
+__device__ __forceinline__ uint32_t as_bits(Pair pair) { return reinterpret_cast<const uint32_t&>(pair); }
+
+// What multiplies the low and the high value of a pair: the sum of `kTerms` bfloat16 numbers.
+template <int kTerms>
+struct Factors {
+  Pair terms[kTerms];
+
+  __device__ static Factors of(float low, float high) {
+    Factors f{{__floats2bfloat162_rn(low, high)}};
+    if constexpr (kTerms > 1)
+      f.terms[1] = __floats2bfloat162_rn(low - __low2float(f.terms[0]), high - __high2float(f.terms[0]));
+    return f;
+  }
+
+  template <class Body>
+  __device__ __forceinline__ Factors each(Body&& body) const {
+    Factors f;
+#pragma unroll
+    for (int i = 0; i < kTerms; ++i) f.terms[i] = body(terms[i]);
+    return f;
+  }
+
+  // One of the two, for both values.
+  __device__ __forceinline__ Factors only(int half) const {
+    return each([&](Pair term) { return half ? __high2bfloat162(term) : __low2bfloat162(term); });
+  }
+
+  __device__ __forceinline__ uint32_t times(Pair values) const {
+    const Pair last = __hmul2(values, terms[kTerms - 1]);
+    return as_bits(kTerms > 1 ? __hfma2(values, terms[0], last) : last);
+  }
+};
+
+// Each has `scale_type`, and `factors` from the bits of two scales.
+//
+// In those of four bits, `pair<kShift>` takes a code in each half, `kShift` bits up among zeros, and `in_order` takes
+// byte `quarter` of each of four words.
+template <Format>
+struct Codec;
+
+// A code `s e e m` is placed as `s 000000ee m000000`, which is its value times 2^-126.
+template <>
+struct Codec<Format::kMxfp4> {
+  using Factors = megablocks::Factors<1>;
+  static constexpr float kShortfall = 0x1p64f;
+
+  __device__ static ScaleType scale_type(const Scaling&) { return ScaleType::kExponent; }
+
+  // 2^(scale - 127) * 2^126 / 2^64. A scale above 2^65, such as the format's NaN, gives no finite number.
+  __device__ static Factors factors(ScaleType, uint32_t low, uint32_t high) {
+    return {{as_pair(__vminu2((low + (high << 16) + 0x003e003e) << 7, 0x7fff7fff))}};
+  }
+
+  // The product lays two copies of a code side by side: one has `eem` in its place, and the other `s`.
+  template <int kShift = 0>
+  __device__ __forceinline__ static uint32_t pair(uint32_t codes, Factors factors) {
+    return factors.times(as_pair((codes * (0x1040 >> kShift)) & 0x81c081c0));
+  }
+
+  __device__ __forceinline__ static uint4 in_order(uint4 words, uint32_t quarter, Factors factors) {
+    const uint32_t pick = 0x40 + 0x11 * quarter;
+    const uint32_t bytes = permute(permute(words.x, words.y, pick), permute(words.z, words.w, pick), 0x5410);
+    const uint32_t even = bytes & 0x0f0f0f0f, odd = bytes >> 4 & 0x0f0f0f0f;
+    const auto of_byte = [&](uint32_t i) { return pair(permute(even, odd, 0x8480 + 0x0101 * i), factors); };
+    return {of_byte(0), of_byte(1), of_byte(2), of_byte(3)};
+  }
+};
+
+// A code n is the subnormal n * 2^-133 as it stands. An exact multiply-add makes that (n - 8) / 64.
+template <>
+struct Codec<Format::kInt4> {
+  using Factors = megablocks::Factors<1>;
+  static constexpr float kShortfall = 1.f;
+
+  __device__ static ScaleType scale_type(const Scaling& scaling) { return scaling.type; }
+
+  __device__ static Factors factors(ScaleType type, uint32_t low, uint32_t high) {
+    return Factors::of(64.f * scale_value(type, low), 64.f * scale_value(type, high));
+  }
+
+  template <int kShift = 0, int kHighShift = kShift>
+  __device__ __forceinline__ static uint32_t pair(uint32_t codes, Factors factors) {
+    constexpr uint32_t kLifts = (254u - kShift) << 7 | (254u - kHighShift) << 23, kMinusEighth = 0xbe00be00;
+    return factors.times(__hfma2(as_pair(codes), as_pair(kLifts), as_pair(kMinusEighth)));
+  }
+
+  __device__ __forceinline__ static uint4 in_order(uint4 words, uint32_t quarter, Factors factors) {
+    const auto of_word = [&](uint32_t w) { return pair<0, 4>(permute(w, w, 0x1111 * quarter) & 0x00f0000f, factors); };
+    return {of_word(words.x), of_word(words.y), of_word(words.z), of_word(words.w)};
+  }
+};
+
+// A code `s eeee mmm` is placed as `s 0000eeee mmm0000`, which is its value times 2^-120. The code of NaN reads as 480.
+// A scale may cover a whole expert, so its rounding would not average out: it is kept in two terms.
+template <>
+struct Codec<Format::kFp8> {
+  using Factors = megablocks::Factors<2>;
+  static constexpr float kShortfall = 0x1p24f;
+
+  __device__ static ScaleType scale_type(const Scaling& scaling) { return scaling.type; }
+
+  __device__ static Factors factors(ScaleType type, uint32_t low, uint32_t high) {
+    return Factors::of(0x1p96f * scale_value(type, low), 0x1p96f * scale_value(type, high));
+  }
+
+  // Bytes `low` and `high` of the eight in two words.
+  __device__ __forceinline__ static uint32_t pair(uint2 words, uint32_t low, uint32_t high, Factors factors) {
+    const uint32_t extended = permute(words.x, words.y, 0x8080 + 0x11 * low + 0x1100 * high);
+    return factors.times(as_pair(extended * 16 & 0x87f087f0));
+  }
+};
+
+}  // namespace megablocks

@@ -1,0 +1,120 @@
+// What becomes of the packed GEMM's results, once they are rows again. Four threads take a row of a strip, and each
+// has a vector from either half of it: `a` and `b`.
+#pragma once
+
+#include "grouped_gemm/activation_vectors.cuh"
+#include "packed/pipeline.cuh"
+
+namespace megablocks::packed {
+
+struct Results {
+  bool plain;          // or else they pass through the activation, or if the weights are flipped through its derivative
+  gemm::Matrix out;    // the product, the activated rows, or the weighted ones
+  gemm::Matrix preact, grad_preact;
+  const float* row_weights;
+  float* partials;  // one for each strip
+  Activation activation;
+};
+
+template <bool kFlipped>
+class Epilogue {
+ public:
+  // What a row needs from global memory. It is loaded a chunk ahead.
+  struct Loaded {
+    float weight = 1.f;
+    uint4 preact[2][2] = {};  // for `a` and for `b`
+  };
+
+  __device__ Epilogue(const Problem& problem, const Results& results, int strip)
+      : r_(results), strip_(strip), strips_(problem.strips) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) chunks_[i] = problem.column_of(problem.half(strip, i)) / 8 + threadIdx.x % 4;
+  }
+
+  __device__ __forceinline__ Loaded load(int m) const {
+    Loaded loaded;
+    if (r_.row_weights) loaded.weight = r_.row_weights[m];
+    if (!kFlipped || r_.plain) return loaded;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      loaded.preact[i][0] = __ldcs(r_.preact.at(m, preact_chunk(chunks_[i], 0)));
+      if (gated()) loaded.preact[i][1] = __ldcs(r_.preact.at(m, preact_chunk(chunks_[i], 1)));
+    }
+    return loaded;
+  }
+
+  // Called by whole warps.
+  __device__ __forceinline__ void store(bool real, int m, uint4 a, uint4 b, const Loaded& loaded) const {
+    if (r_.plain) {
+      if (r_.row_weights) a = times(a, loaded.weight), b = times(b, loaded.weight);
+      store_both(real, r_.out, m, a, b);
+    } else if constexpr (kFlipped) {
+      differentiate(real, m, a, b, loaded);
+    } else {
+      if (r_.preact.data) store_both(real, r_.preact, m, a, b);
+      if (r_.out.data) activate(real, m, a, b);
+    }
+  }
+
+ private:
+  __device__ bool gated() const { return r_.activation.gate != Gate::kNone; }
+  __device__ bool interleaved() const { return r_.activation.gate == Gate::kInterleaved; }
+
+  // The two vectors of the pre-activation behind a vector of features.
+  __device__ int preact_chunk(int chunk, int second) const {
+    return interleaved() ? 2 * chunk + second : chunk + second * strips_ * (kStrip / 8);
+  }
+
+  __device__ static uint4 times(uint4 vector, float weight) {
+    float values[8];
+    gemm::widen_vector<bfloat16>(vector, values);
+#pragma unroll
+    for (float& value : values) value *= weight;
+    return gemm::round_vector<bfloat16>(values);
+  }
+
+  __device__ void store_both(bool real, const gemm::Matrix& to, int m, uint4 a, uint4 b) const {
+    if (real) *to.at(m, chunks_[0]) = a, *to.at(m, chunks_[1]) = b;
+  }
+
+  __device__ __forceinline__ void activate(bool real, int m, uint4 a, uint4 b) const {
+    if (!real) return;
+    if (!gated()) {
+#pragma unroll 1
+      for (int i = 0; i < 2; ++i)
+        *r_.out.at(m, chunks_[0] + 4 * i) = gemm::activate_vector<bfloat16, false>(r_.activation, i ? b : a);
+      return;
+    }
+    if (interleaved()) gemm::deinterleave(a, b);
+    const uint4 v = gemm::activate_vector<bfloat16, true>(r_.activation, a, b);
+    if (interleaved()) *r_.out.half_at(m, chunks_[0]) = {v.x, v.y}, *r_.out.half_at(m, chunks_[1]) = {v.z, v.w};
+    else *r_.out.at(m, chunks_[0]) = v;
+  }
+
+  __device__ __forceinline__ void differentiate(bool real, int m, uint4 a, uint4 b, const Loaded& loaded) const {
+    float sum = 0.f;
+#pragma unroll 1
+    for (int i = 0; i < 2; ++i) {
+      const int chunk = chunks_[0] + 4 * i;
+      uint4 gate = i ? loaded.preact[1][0] : loaded.preact[0][0], up = i ? loaded.preact[1][1] : loaded.preact[0][1];
+      if (interleaved()) gemm::deinterleave(gate, up);
+      const auto [weighted, dots] =
+          gated() ? gemm::differentiate_vector<bfloat16, true>(r_.activation, i ? b : a, loaded.weight, gate, up)
+                  : gemm::differentiate_vector<bfloat16, false>(r_.activation, i ? b : a, loaded.weight, gate, up);
+      if (interleaved()) gemm::interleave(gate, up);
+      gemm::store_if(real, r_.out.at(m, chunk), weighted);
+      gemm::store_if(real, r_.grad_preact.at(m, preact_chunk(chunk, 0)), gate);
+      gemm::store_if(real && gated(), r_.grad_preact.at(m, preact_chunk(chunk, 1)), up);
+      sum += dots.x + dots.y;
+    }
+    sum += __shfl_xor_sync(kFullWarp, sum, 1);
+    sum += __shfl_xor_sync(kFullWarp, sum, 2);
+    if (real && threadIdx.x % 4 == 0) r_.partials[int64_t{m} * strips_ + strip_] = sum;
+  }
+
+  const Results& r_;
+  const int strip_, strips_;
+  int chunks_[2];  // of `a` and `b` in a row of the product
+};
+
+}  // namespace megablocks::packed

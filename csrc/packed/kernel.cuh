@@ -1,0 +1,213 @@
+// The grouped GEMM for packed weights. They stay packed as far as shared memory, and are unpacked into registers.
+//
+// Only wgmma's first operand can come from registers, so the weights are that one, and the rows are the second.
+// Warpgroup 0 loads, and the others take a strip each. They do not wait for one another, so while one unpacks or stores
+// the others keep the tensor cores busy.
+#pragma once
+
+#include "common/launch.cuh"
+#include "packed/epilogues.cuh"
+#include "packed/fragments.cuh"
+#include "packed/loaders.cuh"
+#include "ptx/wgmma_from_registers.cuh"
+
+namespace megablocks::packed {
+
+inline constexpr int kThreads = 128 * (1 + kStrips);
+inline constexpr int kProducerRegisters = 56, kConsumerRegisters = 152;
+
+template <Format kFormat, bool kFlipped>
+class Consumer {
+  using Fragments = packed::Fragments<kFormat, kFlipped>;
+  using Sums = float[kTileRows / 2];
+  using Pairs = uint32_t[kTileRows / 4];  // a lane's two columns of rows 8j + 2 * (lane % 4) + c, at 2j + c
+
+ public:
+  __device__ Consumer(const Problem& problem, const Results& results, int warp)
+      : problem_(problem), results_(results), warp_(warp), fragments_(problem, warp) {}
+
+  __device__ __forceinline__ void run() {
+    Mailbox mailbox;
+    const auto receive = [&] {
+      const Tile tile = mailbox.receive();
+      if (tile.expert >= 0) fragments_.fetch(tile, 0, 0);
+      return tile;
+    };
+    for (Tile tile = receive(), next; tile.expert >= 0; tile = next) {
+      if (tile.strip + warp_ / 4 >= problem_.strips) {
+        stand_by();
+        next = receive();
+        continue;
+      }
+      Pairs pairs;
+      multiply<kChunks>(tile, pairs);
+      next = receive();
+      store(tile, pairs);
+    }
+  }
+
+ private:
+  __device__ bool ends_stage(int k) const { return k % Fragments::kDepth == 0 || k == problem_.weights.inputs; }
+
+  // The last tile along the columns may have no strip for this warpgroup.
+  __device__ void stand_by() {
+    for (int part = 0; part < problem_.joined_parts(); ++part) {
+      for (int k = kStep; k <= problem_.weights.inputs; k += kStep) {
+        rows_.wait_until_full(), rows_.release();
+        if (ends_stage(k)) weights_.wait_until_full(), weights_.release();
+      }
+    }
+    for (int k = 0; k < problem_.rank; k += kStep) rows_.wait_until_full(), rows_.release();
+  }
+
+  // The descriptor of the next step's rows. They came by cp.async, which wgmma sees only after a fence.
+  __device__ __forceinline__ uint64_t await_rows() const {
+    rows_.wait_until_full();
+    ptx::fence_async_proxy();
+    return ptx::matrix_descriptor(address_of(shared().rows[rows_.slot()]), 0);
+  }
+
+  __device__ __forceinline__ void await_weights(const Tile& tile, int part, unsigned k) {
+    if (k % Fragments::kSpan == 0) {
+      fragments_.turn();
+      if (k + Fragments::kSpan < problem_.weights.inputs) fragments_.fetch(tile, part, k + Fragments::kSpan);
+    }
+    if (k % Fragments::kDepth == 0) weights_.wait_until_full();
+  }
+
+  template <int kUsed>
+  __device__ __forceinline__ void multiply(const Tile& tile, Pairs& pairs) {
+    if constexpr (kUsed > 1) {
+      if (tile.rows <= kChunk * (kUsed - 1)) return multiply<kUsed - 1>(tile, pairs);
+    }
+    constexpr int kRows = kUsed * kChunk;
+    const int column = problem_.column_of(fragments_.place(tile));
+    uint32_t bias = 0;
+    if (!kFlipped && problem_.bias) {
+      bias = __ldg(reinterpret_cast<const uint32_t*>(problem_.bias + int64_t{tile.expert} * problem_.strips * kStrip + column));
+    }
+    Sums sums;
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) sums[i] = 0.f;
+#pragma unroll 1
+    for (int part = 0; part < (kFlipped ? problem_.joined_parts() : 1); ++part) add_part<kRows>(tile, part, sums);
+
+    const float2 biases = gemm::widen_pair<bfloat16>(bias);
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) {
+      ptx::pin(sums[i]);
+      sums[i] = fmaf(sums[i], Codec<kFormat>::kShortfall, i / 2 % 2 ? biases.y : biases.x);
+    }
+    if (problem_.rank) add_extra<kRows>(tile, column, sums);
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) pairs[i] = gemm::round_pair<bfloat16>(sums[2 * i - i % 2], sums[2 * i - i % 2 + 2]);
+  }
+
+  // Each block is unpacked while the one before is multiplied. No product runs on into the next iteration, or ptxas
+  // would serialise them all.
+  template <int kRows>
+  __device__ __forceinline__ void add_part(const Tile& tile, int part, Sums& sums) {
+    const auto add = [&](const Block& block, uint64_t rows) {
+      const auto& [first, second] = block;
+      ptx::wgmma_begin();
+      ptx::wgmma_from_registers<kRows>(sums, {first.x, second.x, first.y, second.y}, rows);
+      ptx::wgmma_from_registers<kRows>(sums, {first.z, second.z, first.w, second.w}, rows + 2);
+      ptx::wgmma_commit();
+    };
+    if (part) fragments_.fetch(tile, part, 0);
+    await_weights(tile, part, 0);
+    Block even = fragments_.read(weights_.slot(), 0, 0);
+#pragma unroll 1
+    for (int k = 0; k < problem_.weights.inputs;) {
+      const uint64_t rows = await_rows();
+      add(even, rows);
+      add(fragments_.read(weights_.slot(), k, 1), rows + 4);
+      if (ends_stage(k += kStep)) weights_.release();
+      if (k < problem_.weights.inputs) {
+        await_weights(tile, part, k);
+        ptx::wgmma_wait<1>();
+        even = fragments_.read(weights_.slot(), k, 0);
+      }
+      ptx::wgmma_wait<0>();
+      rows_.release();
+    }
+  }
+
+  template <int kRows>
+  __device__ __forceinline__ void add_extra(const Tile& tile, int column, Sums& sums) {
+    uint64_t rows = 0;
+#pragma unroll 1
+    for (int k = 0; k < problem_.rank;) {
+      const uint4 fragment = extra_fragment(problem_, tile.expert, column, k);
+      rows = k % kStep ? rows + 2 : await_rows();
+      ptx::wgmma_begin();
+      ptx::wgmma_from_registers<kRows>(sums, fragment, rows);
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      if ((k += 16) % kStep == 0 || k >= problem_.rank) rows_.release();
+    }
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) ptx::pin(sums[i]);
+  }
+
+  // A lane has columns and memory has rows, so each chunk turns round in shared memory.
+  __device__ __forceinline__ void store(const Tile& tile, Pairs& pairs) {
+    const int group = warp_ / 4, own_row = threadIdx.x % 128 / 4;
+    const Epilogue<kFlipped> epilogue(problem_, results_, tile.strip + group);
+    const auto load = [&](int row) { return epilogue.load(tile.m + min(row, tile.rows - 1)); };
+    auto loaded = load(own_row);
+#pragma unroll 1
+    for (int row = own_row;; row += kChunk) {
+      auto& chunk = shared().results[group][turn_ ^= 1];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) chunk[i / 2 * 8 + lane() % 4 * 2 + i % 2][fragments_.column() / 2] = pairs[i];
+      // The warpgroup has written this buffer, and has read the other one, which it writes next.
+      ptx::named_sync(1 + group, 128);
+      const uint32_t vectors = address_of(chunk[own_row] + 4 * (lane() % 4));
+      const bool last = row - own_row + kChunk >= tile.rows;
+      const auto current = loaded;
+      if (!last) loaded = load(row + kChunk);
+      epilogue.store(row < tile.rows, tile.m + row, ptx::load_shared16(vectors), ptx::load_shared16(vectors + 64), current);
+      if (last) return;
+#pragma unroll
+      for (int i = 0; i < kTileRows / 4 - 8; ++i) pairs[i] = pairs[i + 8];  // registers have no index
+    }
+  }
+
+  const Problem& problem_;
+  const Results& results_;
+  const int warp_;
+  Fragments fragments_;
+  WeightsRing weights_;
+  RowsRing rows_;
+  int turn_ = 0;
+};
+
+template <Format kFormat, bool kFlipped>
+__global__ __launch_bounds__(kThreads, 1) void packed_gemm_kernel(const __grid_constant__ Problem problem,
+                                                                  const __grid_constant__ Results results) {
+  const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0), i = threadIdx.x;
+  if (i < kLetters) ptx::init_barrier(address_of(shared().posted + i), 1);
+  if (i < kStages) {
+    ptx::init_barrier(address_of(shared().of_weights.full + i), 1);
+    ptx::init_barrier(address_of(shared().of_weights.empty + i), 4 * problem.width);
+    ptx::init_barrier(address_of(shared().of_rows.full + i), kRowLoaders);
+    ptx::init_barrier(address_of(shared().of_rows.empty + i), 4 * problem.width);
+    ptx::publish_barriers();
+  }
+  if (warp == 1 && lane() < 2) ptx::prefetch_tensor_map(problem.maps + lane());
+  __syncthreads();
+  wait_for_previous_kernel();
+  allow_next_kernel();
+
+  if (warp < 4) {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (warp == 0) load_weights<kFormat, kFlipped>(problem);
+    else load_rows(problem, threadIdx.x - kWarpSize);
+  } else {
+    ptx::grow_registers<kConsumerRegisters>();
+    if (warp / 4 <= problem.width) Consumer<kFormat, kFlipped>(problem, results, warp - 4).run();
+  }
+}
+
+}  // namespace megablocks::packed

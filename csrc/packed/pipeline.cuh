@@ -1,0 +1,123 @@
+// The vocabulary of the packed GEMM, its shared memory, and the three rings that tie its warps together.
+//
+// A strip is 64 columns of the result, and belongs to one consumer warpgroup. A tile is up to three strips by up to 192
+// rows, and costs as much as it has rows, in chunks of 32. A step takes 64 inputs of the rows. A stage of the weights
+// lasts several steps, so that memory is read in runs of 128 bytes.
+#pragma once
+
+#include "common/numeric.cuh"
+#include "grouped_gemm/problem.h"
+#include "ptx/copy.cuh"
+#include "ptx/mbarrier.cuh"
+
+namespace megablocks::packed {
+
+inline constexpr int kStrip = 64, kStrips = 3, kStripBytes = 8192;
+inline constexpr int kChunk = 32, kChunks = 6, kTileRows = kChunk * kChunks;
+inline constexpr int kStep = 64, kStages = 4;
+inline constexpr int kRowLoaders = 96;  // threads
+
+// The inputs in a stage of the weights.
+constexpr int depth_of(Format format) { return 8 * kStripBytes / kStrip / bits_of(format); }
+
+struct alignas(16) Tile {
+  int expert;  // negative when the work is over
+  int strip, m, rows;
+};
+
+// Where 32 neighbouring columns of a strip lie in the weights.
+struct Half {
+  int part, output;
+};
+
+struct Problem {
+  CUtensorMap maps[2];
+  Weights weights;
+  bool paired;        // a strip is 32 outputs of each part. Otherwise the parts are joined along their inputs
+  int strips, width;  // in all, and in a tile
+  Groups groups;
+  gemm::Matrix x;
+  const int* gather;
+  const bfloat16* bias;
+
+  // The extra steps.
+  int rank;
+  gemm::Matrix thin;
+  const uint16_t* factor;
+  int64_t factor_strides[3];  // of [expert, column, rank]
+
+  __device__ int joined_parts() const { return paired ? 1 : weights.count; }
+  __device__ Half half(int strip, int side) const {
+    return paired ? Half{side, kStrip / 2 * strip} : Half{0, kStrip * strip + kStrip / 2 * side};
+  }
+  __device__ int column_of(Half half) const { return half.part * weights.outputs + half.output; }
+};
+
+// The loader of the weights posts the tiles, and is never more than kStages + 1 of them ahead of any warp. So a mailbox
+// this long needs no barrier for reuse.
+inline constexpr int kLetters = 2 * kStages;
+
+struct Shared {
+  uint8_t weights[kStages][kStrips][kStripBytes];
+  bfloat16 rows[kStages][kTileRows][kStep];              // under the 128-byte swizzle
+  uint32_t results[kStrips][2][kChunk][kStrip / 2 + 4];  // pairs, padded against bank conflicts
+  Tile letters[kLetters];
+  struct Barriers {
+    uint64_t full[kStages], empty[kStages];
+  } of_weights, of_rows;
+  uint64_t posted[kLetters];
+};
+static_assert(sizeof(Shared) <= 227 * 1024);
+
+__device__ __forceinline__ Shared& shared() {
+  extern __shared__ __align__(1024) char memory[];
+  return *reinterpret_cast<Shared*>(memory);
+}
+
+__device__ __forceinline__ uint32_t address_of(const void* in_shared) { return __cvta_generic_to_shared(in_shared); }
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+// One warp's place in a ring of stages.
+template <Shared::Barriers Shared::*kBarriers>
+class Ring {
+ public:
+  __device__ int slot() const { return count_ % kStages; }
+  __device__ uint32_t full() const { return address_of((shared().*kBarriers).full + slot()); }
+  __device__ void wait_until_full() const { ptx::wait(full(), parity()); }
+  __device__ void wait_until_empty() const { ptx::wait(empty(), parity() ^ 1); }
+  __device__ void operator++() { ++count_; }
+
+  // Moves on too.
+  __device__ void release() {
+    if (lane() == 0) ptx::arrive(empty());
+    ++count_;
+  }
+
+ private:
+  __device__ uint32_t empty() const { return address_of((shared().*kBarriers).empty + slot()); }
+  __device__ uint32_t parity() const { return count_ / kStages % 2; }
+
+  uint32_t count_ = 0;
+};
+
+using WeightsRing = Ring<&Shared::of_weights>;
+using RowsRing = Ring<&Shared::of_rows>;
+
+class Mailbox {
+ public:
+  __device__ void post(const Tile& tile) {
+    const int slot = count_++ % kLetters;
+    if (lane() == 0) shared().letters[slot] = tile, ptx::arrive(address_of(shared().posted + slot));
+  }
+
+  __device__ Tile receive() {
+    const int slot = count_ % kLetters;
+    ptx::wait(address_of(shared().posted + slot), count_++ / kLetters % 2);
+    return shared().letters[slot];
+  }
+
+ private:
+  uint32_t count_ = 0;
+};
+
+}  // namespace megablocks::packed
