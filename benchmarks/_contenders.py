@@ -71,6 +71,14 @@ def ours(work: Workload, package: ModuleType = megablocks) -> Contender:
     return _from_function(package.functional.moe_experts, work)
 
 
+def ours_in_fp8(work: Workload, package: ModuleType, *, cast_once: bool) -> Contender:
+    functional, weights = package.functional, [work.w_up, work.w_down]
+    if cast_once:
+        weights = [functional.quantize_fp8(weight, trainable=True) for weight in weights]
+    arguments = (work.x, work.expert_ids, work.expert_weights, *weights)
+    return Contender(functools.partial(functional.moe_experts, *arguments, precision="fp8"), work.leaves, work.grad)
+
+
 def ours_with_router(work: Workload, package: ModuleType) -> Contender:
     def forward() -> Tensor:
         weights, ids = package.functional.route(F.linear(work.x, work.router), work.shape.top_k, normalize=True)
@@ -176,16 +184,34 @@ class _Permute(torch.autograd.Function):
         return grad[ctx.saved_tensors[0]], None, None
 
 
-def _grouped_mm_layer(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
-    tokens, top_k = expert_ids.shape
+def _sort(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's slot, each slot's row, and where each expert's rows end."""
     sorted_ids, order = expert_ids.flatten().int().sort(stable=True)
-    inverse = torch.empty_like(order).scatter(0, order, torch.arange(tokens * top_k, device=x.device))
-    experts = torch.arange(w_up.shape[0], dtype=torch.int32, device=x.device)
-    ends = torch.searchsorted(sorted_ids, experts, right=True, out_int32=True)
+    inverse = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
+    every = torch.arange(experts, dtype=torch.int32, device=order.device)
+    return order, inverse, torch.searchsorted(sorted_ids, every, right=True, out_int32=True)
+
+
+def _grouped_mm_layer(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    (tokens, top_k), (order, inverse, ends) = expert_ids.shape, _sort(expert_ids, w_up.shape[0])
     rows = _Permute.apply(x[:, None].expand(-1, top_k, -1).flatten(0, 1), order, inverse)
     preact, features = torch._grouped_mm(rows, w_up.mT, ends), w_down.shape[2]
     rows = torch._grouped_mm(F.silu(preact[:, :features]) * preact[:, features:], w_down.mT, ends)
     slots = _Permute.apply(rows, inverse, order).view(tokens, top_k, -1)
+    return (slots * expert_weights[..., None]).sum(1).to(x.dtype)
+
+
+def scaled_grouped_mm_layer(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, w_up: Any, w_down: Any) -> Tensor:
+    """For inference, on `FP8Weight`s with a scale for each row. The activations have one for each row too."""
+    (tokens, top_k), (order, inverse, ends) = expert_ids.shape, _sort(expert_ids, w_up.values.shape[0])
+
+    def product(rows: Tensor, weight: Any) -> Tensor:
+        scales = (rows.abs().amax(1).float() / 448).clamp(min=1e-30)
+        codes = (rows / scales[:, None]).to(torch.float8_e4m3fn)
+        return torch._scaled_grouped_mm(codes, weight.values.mT, scales, weight.scales[..., 0], ends, out_dtype=x.dtype)
+
+    gate, up = product(x[order // top_k], w_up).chunk(2, 1)
+    slots = product(F.silu(gate) * up, w_down)[inverse].view(tokens, top_k, -1)
     return (slots * expert_weights[..., None]).sum(1).to(x.dtype)
 
 
@@ -298,6 +324,8 @@ def _from_function(function: Callable[..., Tensor], work: Workload) -> Contender
 
 OURS = {
     "ours": ours,
+    "ours-fp8": functools.partial(ours_in_fp8, cast_once=False),
+    "ours-fp8-once": functools.partial(ours_in_fp8, cast_once=True),
     "ours-layer": ours_with_router,
     "ours-sorted": ours_on_sorted_rows,
     "ours-accumulated": functools.partial(ours_accumulating, fused=True),
@@ -313,6 +341,7 @@ PEERS = {
     "sonicmoe": sonicmoe,
     "sonicmoe-layer": sonicmoe_with_router,
 }
+IN_FP8 = ("ours-fp8", "ours-fp8-once")
 OWN_ROUTER = {"ours-layer", "dmoe", "sonicmoe-layer"}
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 import megablocks
 
 from ._workload import Workload
-from .training import TOLERANCE
+from .training import FP8_TOLERANCE, TOLERANCE
 
 DENSE = "bfloat16"
 # Each name's format, and its keywords for `moe_experts`.
@@ -23,7 +23,6 @@ FORMATS: dict[str, tuple[str, dict[str, str]]] = {
     "fp8": ("fp8", {}),
     "fp8-precision": ("fp8", {"precision": "fp8"}),
 }
-FP8_TOLERANCE = 0.1  # on the worst row, where each activation is rounded to three bits of fraction
 
 
 class Stored(NamedTuple):

@@ -5,7 +5,7 @@ floor is the bytes of the distinct experts' weights over the copy bandwidth, mea
 over our own layer in bfloat16, which always runs. Where no other format does, it is compared with a sort and
 torch._grouped_mm under torch.compile.
 
-"fp8-precision" is FP8 weights with precision="fp8".
+"fp8-precision" is FP8 weights with precision="fp8". Its peer is a sort and torch._scaled_grouped_mm, compiled.
 
 The host's time is that of an eager call: one of 16 in a row, and one alone after waiting for the GPU.
 
@@ -28,11 +28,11 @@ import megablocks
 
 from . import _baseline, _timing
 from ._breakdown import print_launches
-from ._contenders import _grouped_mm_layer, build_dmoe
+from ._contenders import _grouped_mm_layer, build_dmoe, scaled_grouped_mm_layer
 from ._formats import DENSE, FORMATS, Stored, store
 from ._formula import routed_experts
 from ._workload import SHAPES, Shape, Workload, normal, worst_row
-from .training import parse_shape
+from .training import FP8_TOLERANCE, parse_shape
 
 HEADER = ["", "T", "µs", "speed-up", "over floor", "host µs", "host, alone", "peak MiB", "worst row %"]
 INVARIANT = ", batch-invariant"  # the suffix of a layer's name
@@ -96,7 +96,18 @@ def build_layers(work: Workload, arguments: argparse.Namespace) -> dict[str, Lay
     if names == [DENSE] and not arguments.no_peer:
         peer = torch.compile(_grouped_mm_layer, fullgraph=True, dynamic=False)
         layers["grouped-mm"] = from_function(peer, layers[DENSE].stored)
+    if arguments.fp8_peer:
+        layers["scaled-grouped-mm"] = fp8_peer(work)
     return layers
+
+
+def fp8_peer(work: Workload) -> Layer:
+    functional, peer = megablocks.functional, torch.compile(scaled_grouped_mm_layer, fullgraph=True, dynamic=False)
+    weights = [functional.quantize_fp8(weight, scaling="row") for weight in (work.w_up, work.w_down)]
+    size = sum(weight.values.nbytes + weight.scales.nbytes for weight in weights) / work.shape.experts
+    return from_function(
+        peer, Stored(peer, weights, list(map(functional.dequantize_fp8, weights)), size, FP8_TOLERANCE)
+    )
 
 
 def calls_of(layers: dict[str, Layer], batches: list[Batch]) -> dict[str, list[_timing.Call]]:
@@ -148,6 +159,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--rounds", type=int, default=7)
     add("--transposed", action="store_true", help="store bfloat16 weights as [E, in, out]")
     add("--no-peer", action="store_true", help="leave out the compiled torch._grouped_mm layer, which is slow to build")
+    add("--fp8-peer", action="store_true", help="also time the compiled torch._scaled_grouped_mm layer")
     add("--dmoe", action="store_true", help="also time a whole dMoE in evaluation, whose router then routes all layers")
     add("--invariant", action="store_true", help="also time moe_experts under set_batch_invariant(True)")
     add("--host", action="store_true", help="also give the host's time")
@@ -170,7 +182,7 @@ def main(argv: list[str] | None = None) -> None:
         add = _timing.host_times({"add": functools.partial(torch.add, one, one)}, calls=16)["add"]
         print(f"host time of torch.add {add * 1e6:.1f} µs")
     for title, work, layers in cases(arguments):
-        if "grouped-mm" in layers:  # it is compiled for each size
+        if "grouped-mm" in layers or arguments.fp8_peer:  # a peer is compiled for each size
             torch._dynamo.config.recompile_limit = len(arguments.shapes) * len(arguments.tokens)
         rows = list(measure(work, layers, bandwidth, arguments))
         _timing.print_table(HEADER, rows, title=title)

@@ -4,6 +4,7 @@ A step starts from given ids and weights and is called eagerly. It gives the gra
 weights and both expert weights. The dense bound is its six matrix products alone, as torch.bmm over even groups.
 
     ours, grouped-mm, transformers, sonicmoe   that step
+    ours-fp8, ours-fp8-once                    with precision="fp8": the weights cast in each step, and beforehand
     ours-layer, sonicmoe-layer, dmoe           with a router, and for dmoe the balancing loss too
     dmoe-experts, dmoe-parts                   a dMoE's experts alone, and with its router's three products
     ours-sorted, grouped-mm-sorted             on sorted rows: grouped_experts, and two torch._grouped_mm
@@ -12,6 +13,7 @@ weights and both expert weights. The dense bound is its six matrix products alon
     python -m benchmarks.training --json training.json
     python -m benchmarks.training --contenders ours bound --breakdown
     python -m benchmarks.training --contenders ours bound --triton
+    python -m benchmarks.training --contenders ours ours-fp8 ours-fp8-once --shapes olmoe qwen3-30b mixtral
     python -m benchmarks.training --contenders dmoe dmoe-parts
     python -m benchmarks.training --contenders ours bound --shapes olmoe --tokens 16384 65536 163840
 """
@@ -32,8 +34,8 @@ import torch
 from megablocks.backend import dispatch
 
 from . import _baseline, _timing
-from ._breakdown import breakdown
-from ._contenders import OURS, OWN_ROUTER, PEERS, Contender, Results, build, dense_products
+from ._breakdown import breakdown, print_launches
+from ._contenders import IN_FP8, OURS, OWN_ROUTER, PEERS, Contender, Results, build, dense_products
 from ._workload import SHAPES, Shape, Workload, compare
 
 PACKAGES = {
@@ -44,6 +46,7 @@ PACKAGES = {
     "sonicmoe-layer": "sonic-moe",
 }
 TOLERANCE = 2e-2  # on the worst row; beyond it a contender computes something else
+FP8_TOLERANCE = 0.15  # where the operands of four products are rounded to three bits of fraction
 
 # Heading, key and scale. "Held" is kept from forward to backward, and "peak" includes the output and the gradients.
 # The first two errors are of the worst row; the last is of the median row of the input's gradient.
@@ -51,6 +54,7 @@ COLUMNS = [
     ("ms", "seconds", 1e3),
     ("over bound", "over_bound", 1),
     ("over baseline", "over_baseline", 1),
+    ("speed-up", "over_16_bits", 1),
     ("TFLOP/s", "flops", 1e-12),
     ("ns/token", "token_seconds", 1e9),
     ("graph ms", "graph_seconds", 1e3),
@@ -120,6 +124,8 @@ def measure(
         )
         if "bound" in times:
             results[name]["over_bound"] = seconds / times["bound"]
+        if name in IN_FP8 and "ours" in times:
+            results[name]["over_16_bits"] = times["ours"] / seconds
         if name + _baseline.SUFFIX in times:
             results[name]["over_baseline"] = seconds / times[name + _baseline.SUFFIX]
     if graphs:
@@ -141,15 +147,19 @@ def print_rows(title: str, rows: list[tuple[str, dict[str, Any]]], columns: list
     _timing.print_table(["", *(heading for heading, _, _ in columns)], cells, title=title)
 
 
+def tolerance(name: str) -> float:
+    return FP8_TOLERANCE if name.startswith(IN_FP8) else TOLERANCE
+
+
 def exit_if_wrong(runs: Sequence[dict[str, Any]]) -> None:
     wrong = [
         f"{name} on {run['name']}"
         for run in runs
         for name, result in run["contenders"].items()
-        if max(result.get("output_error", 0), result.get("gradient_error", 0)) > TOLERANCE
+        if max(result.get("output_error", 0), result.get("gradient_error", 0)) > tolerance(name)
     ]
     if wrong:
-        sys.exit(f"More than {TOLERANCE:.0%} from float32 in some row: {'; '.join(wrong)}")
+        sys.exit(f"More than {TOLERANCE:.0%} ({FP8_TOLERANCE:.0%} in FP8) from float32 in some row: {'; '.join(wrong)}")
 
 
 def parse_shape(text: str) -> tuple[str, Shape]:
@@ -201,13 +211,16 @@ def run_all(arguments: argparse.Namespace) -> None:
     if arguments.breakdown:  # last, since launches are slower once the profiler has run
         bandwidth = _timing.copy_bandwidth()
         for run in runs:
-            run["breakdown"] = breakdown(Workload(Shape(**run["shape"]), routing, arguments.transposed), bandwidth)
+            work = Workload(Shape(**run["shape"]), routing, arguments.transposed)
+            run["breakdown"] = breakdown(work, bandwidth)
             rows = [
                 (row["launch"], {**row, "excess": row["seconds"] - (row["floor"] or 0)}) for row in run["breakdown"]
             ]
             total = {key: sum(row[key] or 0 for _, row in rows) for _, key, _ in BREAKDOWN_COLUMNS}
             title = f"{run['name']}: our launches, with a copy bandwidth of {bandwidth / 1e12:.2f} TB/s"
             print_rows(title, [*rows, ("total", total)], BREAKDOWN_COLUMNS)
+            if steps := {name: [build(name, work)[name].step] for name in names if name in IN_FP8}:
+                print_launches(steps, f"{run['name']}: our launches in FP8")
 
     if arguments.json:
         summary = {"routing": routing, "transposed": arguments.transposed, "triton": arguments.triton, "runs": runs}

@@ -2,13 +2,12 @@
 
 python examples/perplexity.py    # downloads a model of 2.7 GB, and reads this project's licence
 python examples/perplexity.py --model NAME --text FILE --dtype bfloat16
-python examples/perplexity.py --dtype bfloat16 --experts megablocks --formats fp8 int4 mxfp4
+python examples/perplexity.py --dtype bfloat16 --experts megablocks --formats fp8 fp8-precision int4 mxfp4
 """
 
 from __future__ import annotations
 
 import argparse
-import copy
 import math
 import time
 from pathlib import Path
@@ -17,9 +16,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from megablocks.integrations.transformers import quantize_experts, register
+from megablocks.integrations.transformers import quantize_experts, register, set_precision
 
 IMPLEMENTATIONS = ["eager", "grouped_mm", "megablocks"]
+FORMATS = ["fp8", "fp8-precision", "int4", "mxfp4"]  # the second has precision="fp8" too
 
 
 @torch.no_grad()
@@ -29,10 +29,11 @@ def perplexity(model: Any, windows: torch.Tensor) -> float:
 
 
 def report(name: str, model: Any, windows: torch.Tensor) -> None:
-    perplexity(model, windows[:1])  # the first call may compile kernels
+    if windows.is_cuda:  # the first call may compile kernels
+        perplexity(model, windows[:1])
     start = time.perf_counter()
     result = perplexity(model, windows)
-    print(f"{name:<12}{result:>12.5f}{windows.numel() / (time.perf_counter() - start):>12.0f}", flush=True)
+    print(f"{name:<14}{result:>12.5f}{windows.numel() / (time.perf_counter() - start):>12.0f}", flush=True)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -44,7 +45,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--experts", nargs="+", choices=IMPLEMENTATIONS, default=IMPLEMENTATIONS)
-    parser.add_argument("--formats", nargs="+", choices=["fp8", "int4", "mxfp4"], default=[], help="also quantised")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=[], help="also quantised")
     args = parser.parse_args(argv)
     if not args.text.is_file():
         parser.error(f"--text: {args.text} is not a file")
@@ -57,15 +58,20 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"--text: expected at least {args.context} tokens, got {len(tokens)}")
     windows = tokens.unfold(0, args.context, args.context)[: args.windows].to(args.device)
 
+    def load(implementation: str) -> Any:
+        options = {"dtype": args.dtype, "experts_implementation": implementation}
+        return AutoModelForCausalLM.from_pretrained(args.model, **options).to(args.device)
+
     register()
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype).to(args.device)
     print(f"{args.model}: {len(windows)} x {args.context} tokens, {args.dtype} on {args.device}")
-    print(f"{'experts':<12}{'perplexity':>12}{'tokens/s':>12}")
+    print(f"{'experts':<14}{'perplexity':>12}{'tokens/s':>12}")
     for implementation in args.experts:
-        model.set_experts_implementation(implementation)
-        report(implementation, model, windows)
-    for format in args.formats:
-        report(format, quantize_experts(copy.deepcopy(model), format), windows)
+        report(implementation, load(implementation), windows)
+    for name in args.formats:
+        format, _, rounded = name.partition("-")
+        model = quantize_experts(load("megablocks"), format)
+        report(name, set_precision(model, "fp8" if rounded else None), windows)
+        del model
 
 
 if __name__ == "__main__":

@@ -61,7 +61,32 @@ def test_every_gradient_of_a_contender_matches_float32(name):
     if name.startswith(("transformers", "sonicmoe")):
         pytest.importorskip(name.removesuffix("-layer"))
     result = training.measure(Workload(SHAPE, "router"), [name], None, rounds=1, graphs=False)[name]
-    assert 0 < result["output_error"] < training.TOLERANCE and 0 < result["gradient_error"] < training.TOLERANCE
+    bound = 0.3 if name in _contenders.IN_FP8 else training.TOLERANCE  # in rows this short, roundings do not even out
+    assert 0 < result["output_error"] < bound and 0 < result["gradient_error"] < bound
+
+
+def test_the_fp8_contenders_are_compared_with_ours():
+    results = training.measure(Workload(Shape(300, 256, 256, 2, 2)), ["ours", *_contenders.IN_FP8], None, 1, False)
+    training.exit_if_wrong([{"name": "small", "contenders": results}])
+    assert all(results[name]["over_16_bits"] > 0 for name in _contenders.IN_FP8)
+
+
+@on_cpu
+def test_the_fp8_peer_matches_float32(monkeypatch):
+    """torch has its product on GPUs alone. Here its meta kernel checks the operands, and a loop multiplies them."""
+    real = torch._scaled_grouped_mm
+
+    def product(*operands, out_dtype):
+        out = real(*(each.to("meta") for each in operands), out_dtype=out_dtype)
+        rows, weights, row_scales, weight_scales, ends = operands
+        groups = (rows.float() * row_scales[:, None]).tensor_split(ends[:-1].tolist())
+        results = [group @ weight.float() * scales for group, weight, scales in zip(groups, weights, weight_scales)]
+        return torch.cat(results).view(out.shape).to(out.dtype)
+
+    monkeypatch.setattr(torch, "_scaled_grouped_mm", product)
+    work = Workload(Shape(20, 256, 128, 4, 2))
+    with torch.no_grad():
+        assert 0.01 < decode.examine(decode.fp8_peer(work), decode.batches_of(work, 20)[0])[1] < training.FP8_TOLERANCE
 
 
 @pytest.mark.parametrize("own_router", [False, True])
@@ -104,6 +129,7 @@ def test_host_time_of_two_builds(baseline):
 @torch.no_grad()
 def test_decoding_layers_match_float32(baseline, weights, others):
     arguments = argparse.Namespace(tokens=[3], rounds=1, no_peer=False, dmoe=True, invariant=True, baseline=baseline)
+    arguments.fp8_peer = False
     arguments.weights, arguments.host, work = [weights], True, Workload(SHAPE, "router")
     rows = list(decode.measure(work, decode.build_layers(work, arguments), 1e12, arguments))
     always = ["bfloat16", "bfloat16, baseline", "bfloat16, batch-invariant", "dmoe", "dmoe, baseline"]
