@@ -83,12 +83,15 @@ def first_tokens(layer, tokens):
 
 
 def check_packed(packed, dense, function, slack=1):
-    """The result and every gradient of the whole batch, and the result of its first tokens without autograd."""
+    """The result and every gradient of the whole batch, and those of its first tokens."""
     grad, tolerance = torch.randn_like(packed["x"]), slack * PACKED_TOLERANCE[packed["x"].dtype]
     expected = {name: value for name, value in expected_step(dense, grad).items() if name not in WEIGHTS}
-    for tokens in sorted({1, 5, 16, len(grad)} if grad.is_cuda else {1}):  # a GPU streams the weights for few
+    for tokens in sorted({1, 5, 16, 128, len(grad)} if grad.is_cuda else {1}):  # a GPU's kernels depend on the count
         dirty_memory(grad.device)
         out = function(**first_tokens(packed, tokens))
         assert_located(out, expected["out"][:tokens], f"{tokens} tokens without autograd", tolerance)
+        if grad.is_cuda and tokens in (1, 16, 128):
+            few = step(first_tokens(packed, tokens), grad[:tokens], function=function, trained=["x"])
+            compare(few, {name: expected[name][:tokens] for name in few}, tolerance)
     dirty_memory(grad.device)
     compare(step(packed, grad, function=function), expected, tolerance)

@@ -48,7 +48,8 @@ def far_past_the_limit(*layers):
 @pytest.mark.parametrize("widths", [(256, 384), (320, 320)], ids=["whole", "partial"])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_scheme(device, scheme, widths):
-    check_packed(*packed_layer(device, SCHEMES[scheme], tokens_for(device), *widths, experts=3), moe_experts)
+    tokens = 2000 if device.type == "cuda" else 24
+    check_packed(*packed_layer(device, SCHEMES[scheme], tokens, *widths, experts=3), moe_experts)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .._transforms import is_eager
-from ..backend import dispatch
 from ..backend.casts import CastWeight, is_cast_of
+from ..backend.cuda.cast_fp8 import has_kernels
 from ._quantize import quantize_fp8
 
 
@@ -26,9 +26,7 @@ class ReusedCasts:
         """They come back as they are where casts would not be read, and to a tracer, which cannot see a cast's age."""
         if not is_eager(weights) or not (weights[-1].is_cpu or weights[-1].is_cuda):
             return weights
-        if weights[-1].is_cuda and (
-            torch.cuda.is_current_stream_capturing() or not dispatch.is_hopper(weights[-1].device)
-        ):
+        if weights[-1].is_cuda and (torch.cuda.is_current_stream_capturing() or not has_kernels(weights[-1])):
             return weights
         return [weight if weight is None else self._cast(index, weight) for index, weight in enumerate(weights)]
 

@@ -10,12 +10,18 @@ from ..dispatch import is_hopper
 from ..reference import cast_fp8 as reference
 
 
+def has_kernels(weight: Tensor) -> bool:
+    """For its cast and for its FP8 products."""
+    whole = weight.numel() > 0 and weight.shape[1] % 16 == weight.shape[2] % 16 == 0
+    return whole and weight.dtype != torch.float16 and is_hopper(weight.device)
+
+
 def cast_fp8(weight: Tensor) -> Tensor:
-    if not is_hopper(weight.device) or weight.numel() == 0 or weight.shape[1] % 16 or weight.shape[2] % 16:
+    if not has_kernels(weight):
         return reference.cast_fp8(weight)
-    if weight.itemsize != 2:  # its casts are read only under autocast, which rounds it so too
-        weight = weight.bfloat16()
+    weight = weight.bfloat16()  # a wider one's casts are read only under autocast, which rounds it so too
     expert_stride, *strides = weight.stride()
-    if min(strides) != 1 or (max(strides) | expert_stride) % 8 or expert_stride == 0 or weight.data_ptr() % 16:
+    lines = weight.shape[2 if strides[1] == 1 else 1] <= max(strides) and min(strides) == 1
+    if not lines or (max(strides) | expert_stride) % 8 or expert_stride == 0 or weight.data_ptr() % 16:
         weight = weight.clone(memory_format=torch.contiguous_format)
     return ops.cuda_cast_fp8(weight)
