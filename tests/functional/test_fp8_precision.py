@@ -159,6 +159,8 @@ def test_outlier_channels_and_blocks_of_zeros(device, kind):
     grad[:, [7, 9, 140, 141]] *= 30
     layer["w_up"][0, :128, :128] = layer["w_up"][2, :, 128:256] = layer["w_down"][2, 256:] = 0
     layer["x"][4] = layer["x"][6, :128] = layer["x"][8, 128:256] = grad[2] = grad[9, 256:] = 0
+    for token, block in enumerate(layer["x"][10:13].unflatten(1, (3, 128)).unbind(1)):  # scales that are far apart
+        block[token] *= 1e-20
     check(kind, layer, layer, grad)
 
 

@@ -20,8 +20,6 @@ def cast_fp8(weight: Tensor) -> Tensor:
     if not has_kernels(weight):
         return reference.cast_fp8(weight)
     weight = weight.bfloat16()  # a wider one's casts are read only under autocast, which rounds it so too
-    expert_stride, *strides = weight.stride()
-    lines = weight.shape[2 if strides[1] == 1 else 1] <= max(strides) and min(strides) == 1
-    if not lines or (max(strides) | expert_stride) % 8 or expert_stride == 0 or weight.data_ptr() % 16:
-        weight = weight.clone(memory_format=torch.contiguous_format)
-    return ops.cuda_cast_fp8(weight)
+    if (casts := ops.cuda_cast_fp8(weight)) is None:  # it declines odd strides, and when memory runs out
+        casts = ops.cuda_cast_fp8(weight.clone(memory_format=torch.contiguous_format))
+    return reference.cast_fp8(weight) if casts is None else casts
