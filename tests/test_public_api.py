@@ -57,7 +57,7 @@ NAMES = {
     "_ops.ops": f"{PRIMITIVES} gmm",
     "functional": "moe_experts route ClampedSwiGLU sharded_experts",
     "integrations.transformers": "register",
-    "integrations": "aliases.register megatron.Experts transformers.convert",
+    "integrations": "aliases.register megatron.Experts peft.fuse_adapters transformers.convert",
     "checkpointing": "ops_to_save",
 }
 PATHS = [*TOP_LEVEL.split(), "torch", *(f"{path}.{name}" for path, names in NAMES.items() for name in names.split())]
@@ -66,7 +66,7 @@ BARE_IMPORT = """
 import operator, sys
 import megablocks
 operator.attrgetter(*sys.argv[1:])(megablocks)
-print(sorted({"transformers", "triton"} & set(sys.modules)))
+print(sorted({"peft", "transformers", "triton"} & set(sys.modules)))
 """
 
 

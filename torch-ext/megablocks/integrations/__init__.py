@@ -3,6 +3,6 @@
 `torchtitan` subclasses that library's module, so it is there only after an import of its own.
 """
 
-from . import aliases, megatron, transformers
+from . import aliases, megatron, peft, transformers
 
-__all__ = ["aliases", "megatron", "transformers"]
+__all__ = ["aliases", "megatron", "peft", "transformers"]

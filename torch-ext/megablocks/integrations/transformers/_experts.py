@@ -6,17 +6,19 @@ An experts module describes itself with the flags in `FLAGS`. What happens betwe
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..._autocast import autocast_dtype
 from ...backend.activation import Function
-from ...functional import ClampedSwiGLU, moe_experts
+from ...functional import ClampedSwiGLU, LoRAWeight, moe_experts
 from ...functional._activations import fused_function, runs_class_forward
+from ...functional._adapters import split_adapters
 from ._precision import in_precision
-from ._weights import read_weights
+from ._weights import projections, read_weights
 
 NAME = "megablocks"
 FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm")
@@ -68,9 +70,26 @@ _FP8_GATE_NAMES = frozenset(
 _SILU = Function.SILU.value
 
 
-def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+class Factors(NamedTuple):
+    """An adapter, as `LoRAWeight` takes it, on the module's weight of this name."""
+
+    projection: str
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+def experts_forward(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Sequence[Factors] = ()
+) -> Tensor:
     """Stands in for the `forward` of the experts module `self`: [T, H], [T, K], [T, K] to [T, H]."""
-    return run_module(self, read_weights(self), hidden_states, top_k_index, top_k_weights)
+    up, down = read_weights(self)
+    for projection, *factors in adapters:
+        if projection == projections(self)["up"]:
+            up = LoRAWeight(up, *factors)
+        else:
+            down = LoRAWeight(down, *factors)
+    return run_module(self, (up, down), hidden_states, top_k_index, top_k_weights)
 
 
 def run_module(
@@ -85,7 +104,7 @@ def run_module(
     ones = torch.ones_like(ids, dtype=hidden_states.dtype)
     rows = _weighted_sum(self, matrices, hidden_states.repeat_interleave(top_k, 0), ids, ones)
     # A skipped slot's row is zero, but its norm need not be.
-    valid_ids = top_k_index.clamp(0, matrices[1].shape[0] - 1)
+    valid_ids = top_k_index.clamp(0, split_adapters(matrices[1])[0].shape[0] - 1)
     weights = top_k_weights.masked_fill(valid_ids != top_k_index, 0)
     rows = self._apply_post_expert_norm(rows, valid_ids.flatten()).unflatten(0, (tokens, top_k))
     return (rows * weights[..., None]).sum(1).to(hidden_states.dtype)
@@ -95,7 +114,8 @@ def _weighted_sum(
     self: Any, matrices: tuple[Any, Any], hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     w_up, w_down = matrices
-    dtype = w_up.dtype if isinstance(w_up, Tensor) else hidden_states.dtype
+    base = split_adapters(w_up)[0]
+    dtype = base.dtype if isinstance(base, Tensor) else hidden_states.dtype
     up_bias = down_bias = None
     if self.has_bias:
         up_bias = (self.gate_up_proj_bias if self.has_gate else self.up_proj_bias).to(dtype)

@@ -25,25 +25,35 @@ def register() -> None:
     """
     try:
         from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
-        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
     except ImportError as error:
         raise ImportError("register() needs transformers 5.17 or later: pip install -U transformers") from error
     from . import _quantize  # noqa: F401
     from ._no_effect import watch_models
 
-    options = inspect.signature(use_experts_implementation).parameters
-    known = ("experts_class", "experts_interface", *FLAGS)
-    unknown = {name: option.default for name, option in options.items() if name not in known}
+    unknown = unknown_options()
     for registry in (ALL_EXPERTS_FUNCTIONS, ALL_FP8_EXPERTS_FUNCTIONS):
         registry.register(NAME, functools.partial(_unless_flagged, registry, unknown) if unknown else experts_forward)
     watch_models()
 
 
+def unknown_options() -> dict[str, Any]:
+    """The flags of transformers' experts interface that we do not know, with their defaults."""
+    from transformers.integrations.moe import use_experts_implementation
+
+    options = inspect.signature(use_experts_implementation).parameters
+    known = ("experts_class", "experts_interface", *FLAGS)
+    return {name: option.default for name, option in options.items() if name not in known}
+
+
+def unknown_flags(experts: Any, defaults: dict[str, Any]) -> list[str]:
+    """Those of `unknown_options` that this module depends on."""
+    return [name for name, value in defaults.items() if not hasattr(experts, name) or getattr(experts, name) != value]
+
+
 def _unless_flagged(registry: Any, defaults: dict[str, Any], experts: Any, *args: Any, **kwargs: Any) -> Tensor:
     """`experts_forward` on a transformers with flags that we do not know. It needs them all at their `defaults`."""
-    flags = [
-        name for name, default in defaults.items() if not hasattr(experts, name) or getattr(experts, name) != default
-    ]
+    flags = unknown_flags(experts, defaults)
     if not flags:
         return experts_forward(experts, *args, **kwargs)
     warnings.warn(

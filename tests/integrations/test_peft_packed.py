@@ -1,0 +1,142 @@
+"""Adapters over packed experts, against peft over eager ones that hold the same values."""
+
+import copy
+
+import pytest
+import torch
+
+from megablocks.integrations.peft import fuse_adapters
+from megablocks.integrations.transformers import keep_mxfp4, quantize_experts, register
+from tests.integrations.test_peft import assert_same_logits, assert_same_step, experts_of, replace_forward
+from tests.integrations.test_transformers_packed import (
+    AutoModel,
+    fp8_anywhere,  # noqa: F401
+    load,
+    write_compressed_checkpoint,
+    write_fp8_checkpoint,
+)
+from tests.peft_models import TARGETS, lora_config, never_merges, peft, quantize_twins, randomize, with_adapters
+from tests.small_models import small_model, transformers, write_mxfp4_checkpoint
+
+pytestmark = [pytest.mark.transformers, pytest.mark.filterwarnings("error:These adapters stay")]
+
+
+def quantized(name="qwen3_moe", format="int4", device="cpu"):
+    dense = small_model(name, device, layers=1)
+    packed = copy.deepcopy(dense)
+    quantize_twins(packed, dense, format)
+    return packed, dense
+
+
+def assert_trains_like(packed, dense, path):
+    """The two get the same gradients, and each loads what the other saves."""
+    state, bare = packed.state_dict(), copy.deepcopy(packed)
+    fused, plain = with_adapters(fuse_adapters(packed)), with_adapters(copy.deepcopy(dense))
+    assert_same_step(fused, plain)
+    trained = [{name for name, each in model.named_parameters() if each.requires_grad} for model in (fused, plain)]
+    assert trained[0] == trained[1] and len(trained[0]) == 4
+
+    fused.save_pretrained(path / "ours")
+    assert_same_logits(fused, peft.PeftModel.from_pretrained(dense, path / "ours").merge_and_unload())
+    plain.save_pretrained(path / "theirs")
+    with never_merges():
+        assert_same_logits(peft.PeftModel.from_pretrained(fuse_adapters(bare), path / "theirs"), fused, 0)
+    assert list(fused.unload().state_dict()) == list(state)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4"])
+def test_quantize_experts(device, tmp_path, name, format):
+    assert_trains_like(*quantized(name, format, device), tmp_path)
+
+
+def test_keep_mxfp4(device, tmp_path):
+    dense, _ = write_mxfp4_checkpoint(tmp_path, layers=1)
+    config = keep_mxfp4(transformers.AutoConfig.from_pretrained(tmp_path))
+    packed = AutoModel.from_pretrained(tmp_path, config=config, dtype=torch.float32)
+    assert_trains_like(packed.to(device), dense.to(device), tmp_path)
+
+
+@pytest.mark.parametrize("options", [{}, {"fp4": True, "scale_fmt": "ue8m0"}], ids=["fp8", "fp4"])
+def test_transformers_fp8_experts(device, tmp_path, fp8_anywhere, options):  # noqa: F811
+    register()
+    dense = write_fp8_checkpoint(tmp_path, features=128, **options)
+    packed = load(tmp_path / "packed", experts_implementation="megablocks")
+    assert_trains_like(packed.to(device), dense.to(device), tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["int4-32", "fp8-channel"])
+def test_keep_packed(tmp_path, scheme):
+    dense = write_compressed_checkpoint(tmp_path, scheme)
+    assert_trains_like(load(tmp_path / "packed", keep=True), dense, tmp_path)
+
+
+def test_quantising_after_the_adapters_are_there():
+    dense = small_model("gpt_oss", layers=1)
+    early, late = fuse_adapters(with_adapters(copy.deepcopy(dense))), with_adapters(copy.deepcopy(dense))
+    quantize_twins(copy.deepcopy(dense), dense, "mxfp4")
+    plain = with_adapters(dense)
+    assert_same_step(quantize_experts(early, "mxfp4"), plain)
+    assert_same_step(fuse_adapters(quantize_experts(late, "mxfp4")), plain)
+
+
+def test_more_adapters_and_none(tmp_path):
+    packed, dense = quantized(format="fp8")
+    fused, plain = with_adapters(fuse_adapters(packed)), with_adapters(dense)
+    plain.add_adapter("other", lora_config(r=3))
+    randomize(plain, "other").save_pretrained(tmp_path)
+    fused.load_adapter(tmp_path / "other", "other", is_trainable=True, low_cpu_mem_usage=True)
+    for model in (fused, plain):
+        model.base_model.set_adapter(["default", "other"])
+    assert_same_step(fused, plain)
+    with fused.disable_adapter(), plain.disable_adapter():
+        assert_same_logits(fused, plain)
+
+
+def test_adapters_on_the_biases_too_are_saved_as_over_dense_experts():
+    packed, dense = quantized("gpt_oss")
+    targets = [*TARGETS, "experts.gate_up_proj_bias"]
+    with pytest.warns(UserWarning, match="gate_up_proj_bias"):
+        fused = with_adapters(fuse_adapters(packed), target_parameters=targets)
+    assert_same_logits(fused, with_adapters(dense, target_parameters=targets))
+
+
+@pytest.mark.parametrize("upcast, dtype", [(True, torch.float32), (False, torch.bfloat16)])
+def test_adapters_get_the_dtype_that_they_would_over_dense_experts(upcast, dtype):
+    packed = fuse_adapters(quantize_experts(small_model("mixtral", dtype=torch.bfloat16, layers=1), "fp8"))
+    model = peft.get_peft_model(packed, lora_config(), autocast_adapter_dtype=upcast)
+    assert {each.dtype for each in model.parameters() if each.requires_grad} == {dtype}
+
+
+def test_a_merge_is_refused_before_it_changes_anything():
+    model = with_adapters(fuse_adapters(quantized()[0]), target_modules=["q_proj"])
+    before = copy.deepcopy(model.state_dict())
+    for merge in (model.merge_and_unload, model.merge_adapter, experts_of(model).merge):
+        with pytest.raises(ValueError, match="expected dense experts to merge an adapter with"):
+            merge()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_fusing_too_late_is_refused(tmp_path, fp8_anywhere):  # noqa: F811
+    """peft would train the attention alone in the first model, and has rounded the second one's A to FP8."""
+    with pytest.warns(RuntimeWarning, match="no parameter was matched"):
+        missed = with_adapters(quantized()[0], target_modules=["q_proj"])
+    write_fp8_checkpoint(tmp_path, features=128)
+    for model in (missed, with_adapters(load(tmp_path / "packed"))):
+        with pytest.raises(ValueError, match=r"expected fuse_adapters\(model\) before peft.*experts.gate_up_proj"):
+            fuse_adapters(model)
+
+
+def test_packed_experts_cannot_stay_with_peft():
+    packed = fuse_adapters(quantized()[0])
+    replace_forward(packed.model.layers[0].mlp.experts)
+    with pytest.raises(ValueError, match="as it is packed, but the module's forward is replaced"):
+        with_adapters(packed)
+
+
+def test_a_failed_injection_leaves_the_parameters_as_they_were():
+    packed = fuse_adapters(quantized()[0])
+    names = list(packed.state_dict())
+    with pytest.raises(ValueError, match="lora_dropout"):
+        with_adapters(packed, lora_dropout=0.1)
+    assert list(packed.state_dict()) == names
