@@ -4,6 +4,7 @@
 
 A step is the whole layer's forward and backward, router and dispatcher included, on one rank in bfloat16. Megatron's
 default is `TEGroupedMLP` where Transformer Engine is installed, and else `SequentialMLP`, which is the one timed here.
+torchtitan compiles its activation and a part of its router, as its MoE models do by default.
 """
 
 from __future__ import annotations
@@ -44,7 +45,9 @@ def one_rank(device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def megatron_groups(device: torch.device, **sizes: int) -> Iterator[None]:
     from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.transformer.moe import moe_utils
 
+    vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16.1's router reads it, but only Transformer Engine sets it
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False, **sizes)
     try:
         if device.type == "cuda":
@@ -152,13 +155,19 @@ def _megatron(shape: Shape, device: torch.device) -> Iterator[tuple[Any, ...]]:
 
 @contextlib.contextmanager
 def _torchtitan(shape: Shape, device: torch.device) -> Iterator[tuple[Any, ...]]:
+    from torchtitan.distributed.local_compile import apply_local_compile
+
     from megablocks.integrations.torchtitan import convert
 
     def gradients(layer: nn.Module) -> dict[str, Tensor]:
         return {name: parameter.grad for name, parameter in layer.named_parameters()}
 
     default = torchtitan_layer(torchtitan_config(shape), device)
-    yield default, convert(copy.deepcopy(default)), (shape.tokens, shape.hidden), gradients
+    apply_local_compile(["fused_binary_activation", "fp32_to_bf16_split"])
+    try:
+        yield default, convert(copy.deepcopy(default)), (shape.tokens, shape.hidden), gradients
+    finally:
+        apply_local_compile([])
 
 
 CLIENTS = {"megatron": _megatron, "torchtitan": _torchtitan}

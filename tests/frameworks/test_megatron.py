@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib
+import multiprocessing
+import queue
 from unittest import mock
 
 import pytest
@@ -21,6 +23,10 @@ quick_gelu = importlib.import_module("megatron.core.fusions.fused_bias_geglu").q
 SHAPE, CPU = Shape(48, 64, 96, 4, 2), torch.device("cpu")
 
 
+def as_if_from_a_gpu(value, as_numpy=False, record_stream=False):
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+
 @contextlib.contextmanager
 def megatron_on(device, **sizes):
     """Megatron asks for CUDA's current device and streams on the CPU too, and compiles its small functions."""
@@ -30,6 +36,8 @@ def megatron_on(device, **sizes):
             stack.enter_context(mock.patch("torch.cuda.current_device", lambda: "cpu"))
             for name in ("synchronize", "current_stream", "stream", "Stream"):
                 stack.enter_context(mock.patch(f"torch.cuda.{name}"))
+            to_host = "megatron.core.transformer.moe.token_dispatcher.maybe_move_tensor_to_cpu"
+            stack.enter_context(mock.patch(to_host, as_if_from_a_gpu))
         stack.enter_context(megatron_groups(device, **sizes))
         yield
 
@@ -184,14 +192,36 @@ def test_an_optimizers_state_is_laid_out_as_its_parameter(device):
             assert torch.equal(moment.data, 2 * weight.data)
 
 
+@contextlib.contextmanager
+def writers_allowed():
+    """0.16.1 saves from child processes, which a daemon may not have. Its manager would outlive a killed rank."""
+    no_manager = mock.patch("multiprocessing.context.BaseContext.Manager", lambda _: queue)
+    with no_manager, mock.patch.dict(multiprocessing.current_process()._config, daemon=False):
+        yield
+
+
+def uneven_all_gather(outputs, tensor, group):
+    """Gloo has this and the next for equal sizes only."""
+    outputs[group.rank()].copy_(tensor)
+    for source, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=source)
+
+
+def uneven_reduce_scatter(output, inputs, group):
+    total = torch.cat(inputs)
+    dist.all_reduce(total, group=group)
+    output.copy_(total.split([len(each) for each in inputs])[group.rank()])
+
+
 def on_four_ranks(folder, experts, tensor):
     sizes = {"expert_model_parallel_size": experts, "expert_tensor_parallel_size": tensor}
-    with megatron_on(CPU, **sizes):
+    with megatron_on(CPU, **sizes), writers_allowed():
         assert_same_start(CPU, **sizes)
         default, ours = pair(CPU, **sizes)
         assert not any(parameter.allreduce for parameter in ours.experts.parameters())
         torch.manual_seed(dist.get_rank())
-        assert_same_step(default, ours, *data(CPU))
+        with mock.patch.multiple(dist, all_gather=uneven_all_gather, reduce_scatter=uneven_reduce_scatter):
+            assert_same_step(default, ours, *data(CPU))
         for apart in (False, True):
             (folder / str(apart)).mkdir(exist_ok=True)
             torch.manual_seed(0)

@@ -124,8 +124,13 @@ POLICIES = [([], [], 2), (["*"], [], 1), (["*"], ["*routed_experts.w13.*"], 2)]
 def assert_same_with_remat(layer, saved, recomputed, x, grad):
     expected, layer = results(layer, x, grad), copy.deepcopy(layer)
     layer.configure_remat_regions(saved, recomputed)
-    forward = layer.forward
-    layer.forward = torch_remat.checkpoint(determinism_check="default")(lambda x: (forward(x * 1) * 1).clone())
+
+    def block(x, forward=layer.forward):
+        out = forward(x * 1)
+        torch_remat.recompute_needs_tensor(out)  # as torchtitan's blocks do before they add the residual
+        return (out * 1).clone()
+
+    layer.forward = torch_remat.checkpoint(determinism_check="default")(block)
     torch.testing.assert_close(results(layer, x, grad), expected, rtol=0, atol=0)
 
 
@@ -171,6 +176,7 @@ def behind_all_to_all(name, idle):
                 parameter.data = parameter.data.chunk(ranks)[rank].clone()
         if idle:  # the last rank's experts are never chosen
             layer.expert_bias_E = -10.0 * (torch.arange(SHAPE.experts) >= SHAPE.experts // ranks)
+            layer.router.route_norm = False  # or their rows of the router's gradient would be rounding errors alone
     torch.manual_seed(rank)
     set_spmd_meshes(dense_mesh=dense, sparse_mesh=sparse, dense_sp_enabled=False)
     try:
@@ -226,4 +232,5 @@ def test_torchtitans_modes_are_not_ignored(monkeypatch):
 
 def test_the_benchmark(device, monkeypatch):
     monkeypatch.setattr(frameworks._timing, "take_turns", lambda steps, **_: {k: len(f()) for k, f in steps.items()})
-    assert 0 < frameworks.measure("torchtitan", SHAPE, device)[-1] <= TOLERANCE
+    with torch.compiler.set_stance("force_eager"):
+        assert 0 < frameworks.measure("torchtitan", SHAPE, device)[-1] <= TOLERANCE
