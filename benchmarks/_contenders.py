@@ -142,7 +142,23 @@ def dmoe(work: Workload, package: ModuleType) -> Contender:
     return Contender(lambda: layer(work.x), leaves, work.grad, functools.partial(_from_dmoe, work.shape.experts), loss)
 
 
-def build_dmoe(work: Workload, package: ModuleType, loss_weight: float) -> Any:
+def dmoe_attached(work: Workload) -> Contender:
+    """`dmoe`, with the loss attached to the router's gradient."""
+    layer = build_dmoe(work, megablocks, loss_weight=0.01, moe_attach_losses=True)
+    return Contender(lambda: layer(work.x), {"x": work.x, **dict(layer.named_parameters())}, work.grad)
+
+
+def dmoe_with_everything(work: Workload, sequences: int = 4) -> Contender:
+    """DeepSeek-V3's router in float32, all three losses and a mask. It routes otherwise than the workload does."""
+    routing = {"moe_scoring": "sigmoid", "moe_routing_scale": 2.5, "moe_num_groups": 4, "moe_top_groups": 2}
+    losses = {"moe_attach_losses": True, "moe_sequence_loss_weight": 1e-4, "moe_zloss_weight": 1e-3}
+    layer = build_dmoe(work, megablocks, 0.01, moe_selection_bias=True, moe_router_in_fp32=True, **routing, **losses)
+    x, grad = (each.detach().unflatten(0, (sequences, -1)).clone() for each in (work.x, work.grad))
+    mask = torch.rand(x.shape[:2], device=x.device) < 0.9
+    return Contender(lambda: layer(x, mask), {"x": x.requires_grad_(), **dict(layer.named_parameters())}, grad)
+
+
+def build_dmoe(work: Workload, package: ModuleType, loss_weight: float, **fields: Any) -> Any:
     _, hidden, features, experts, top_k = work.shape
     arguments = package.Arguments(
         hidden_size=hidden,
@@ -157,11 +173,12 @@ def build_dmoe(work: Workload, package: ModuleType, loss_weight: float) -> Any:
         fp16=False,
         bf16=True,
         device=work.x.device,
+        **fields,
     )
     layer = package.dMoE(arguments)
     matrices = zip(["w1", "v1", "w2"], [*work.w_up.detach().chunk(2, 1), work.w_down.detach().mT])
     state = {f"experts.mlp.{name}": matrix.flatten(0, 1) for name, matrix in matrices}
-    layer.load_state_dict({"router.layer.weight": work.router, **state})
+    layer.load_state_dict({**layer.state_dict(), "router.layer.weight": work.router, **state})
     return layer
 
 

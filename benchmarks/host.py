@@ -1,7 +1,8 @@
 """The host's time to issue a training step, over that of a dense SwiGLU MLP of three `nn.Linear`s.
 
 The step is so small that the GPU keeps up, so the time is all Python's, torch's and the driver's. "ours" is
-`moe_experts`, "ours-layer" adds a router, and "dmoe" is a whole `dMoE` with its balancing loss.
+`moe_experts`, "ours-layer" adds a router, and "dmoe" is a whole `dMoE` with its balancing loss. "dmoe-attached" has
+that loss attached, and "dmoe-all" also DeepSeek-V3's router in float32, the other two losses and a mask.
 
     python -m benchmarks.host
 """
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from . import _baseline, _timing
-from ._contenders import dense_mlp
+from ._contenders import dense_mlp, dmoe_attached, dmoe_with_everything
 from ._workload import Shape, Workload
 from .training import exit_if_wrong, prepare, print_rows
 
@@ -36,7 +37,8 @@ COLUMNS = [
 
 def measure(work: Workload, baseline: ModuleType | None, rounds: int) -> dict[str, dict[str, Any]]:
     steps, results = prepare(work, CONTENDERS, baseline)
-    steps["dense"], results["dense"] = dense_mlp(work).step, {}
+    for name, build in (("dmoe-attached", dmoe_attached), ("dmoe-all", dmoe_with_everything), ("dense", dense_mlp)):
+        steps[name], results[name] = build(work).step, {}
     times = _timing.host_times(steps, rounds=rounds, calls=CALLS)
     for name, seconds in times.items():  # the profiler comes last, since it slows launches
         launches = len(_timing.launches(steps[name], PROFILED_CALLS)) / PROFILED_CALLS

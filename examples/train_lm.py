@@ -1,6 +1,6 @@
 """Trains a small byte-level Mixture-of-Experts language model, then prints a sample from it.
 
-python examples/train_lm.py [--text FILE]
+python examples/train_lm.py [--text FILE] [--balance loss|bias|none]
 torchrun --nproc-per-node 2 examples/train_lm.py --expert-parallel
 """
 
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from megablocks import Arguments, dMoE
-from megablocks.layers import moe, mpu
+from megablocks.layers import mpu, router
 
 DEFAULTS = {
     "cpu": dict(steps=600, batch=16, context=64, layers=2, hidden=96, features=96, experts=8, top_k=2, lr=6e-3),
@@ -28,6 +28,7 @@ DEFAULTS = {
 }
 HEAD_SIZE = 32
 VOCABULARY = 256
+BIAS_RATE = 1e-2  # ten times DeepSeek-V3's, for a run this short
 
 
 class Block(nn.Module):
@@ -66,30 +67,35 @@ def train(model: nn.Module, args: Arguments, text: Tensor, options: argparse.Nam
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 20, 1) * (0.55 + 0.45 * math.cos(math.pi * step / options.steps))
     )
+    last_router, chosen = [module for module in model.modules() if isinstance(module, router.LearnedRouter)][-1], {}
+    last_router.register_forward_hook(lambda module, inputs, outputs: chosen.update(ids=outputs[2]))
     every = max(options.steps // (100 if sys.stdout.isatty() else 10), 1)
     losses, last_step, last_time = [], 0, time.perf_counter()
     for step in range(1, options.steps + 1):
         batch = windows[torch.randint(len(windows), (options.batch,), device=text.device)].long()
-        moe.clear_load_balancing_loss()
         with torch.autocast(text.device.type, torch.bfloat16, enabled=text.is_cuda):
             loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
-        (loss + moe.batched_load_balancing_loss(args)).backward()
+        loss.backward()  # the routers add their balancing loss
         optimizer.step()
+        if args.moe_selection_bias:
+            router.update_selection_biases(model, BIAS_RATE, group=dist.group.WORLD)
         optimizer.zero_grad()
         schedule.step()
         if rank == 0 and (step % every == 0 or step in (1, options.steps)):
             losses.append(loss.item())
             now = time.perf_counter()
             speed = (step - last_step) * ranks * options.batch * options.context / (now - last_time)
-            show_progress(step, options.steps, losses[-1], speed, moe.get_load_balancing_loss()[-1][0].tolist())
+            load = chosen["ids"].flatten().bincount(minlength=options.experts)
+            show_progress(step, options.steps, losses[-1], speed, load.tolist())
             last_step, last_time = step, now
     return losses
 
 
 def show_progress(step: int, steps: int, loss: float, speed: float, tokens_per_expert: list[int]) -> None:
-    """The load is that of the last layer, one bar for each expert."""
+    """The load is that of the last layer, one bar for each expert, and then the busiest one's over the mean."""
     bar = ("█" * (20 * step // steps)).ljust(20, "·")
     load = "".join("▁▂▃▄▅▆▇█"[7 * count // max(tokens_per_expert)] for count in tokens_per_expert)
+    load += f" {max(tokens_per_expert) * len(tokens_per_expert) / sum(tokens_per_expert):.2f}x"
     line = f"{bar} {step:{len(str(steps))}}/{steps}  loss {loss:.3f}  {speed:9,.0f} tokens/s  expert load {load}"
     print(line, end="\r" if sys.stdout.isatty() and step < steps else "\n", flush=True)
 
@@ -117,6 +123,8 @@ def parse_options(argv: list[str] | None) -> tuple[argparse.Namespace, bytes]:
     parser.add_argument("--text", type=Path, help="the file to learn (default: Python's language reference)")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--expert-parallel", action="store_true", help="under torchrun, spread experts over the ranks")
+    usage = "what evens the load: softmax scores and a loss (default), DeepSeek-V3's sigmoid and bias, or nothing"
+    parser.add_argument("--balance", choices=["loss", "bias", "none"], default="loss", help=usage)
     parser.add_argument("--sample", type=int, default=300, help="bytes to generate (default: 300)")
     for name, value in DEFAULTS["cpu"].items():
         usage = f"default: {value} on a CPU, {DEFAULTS['gpu'][name]} on a GPU"
@@ -157,7 +165,11 @@ def main(argv: list[str] | None = None) -> list[float]:
         moe_num_experts=options.experts,
         moe_top_k=options.top_k,
         moe_normalize_expert_weights=1,
-        moe_loss_weight=0.05,
+        moe_scoring="softmax" if options.balance == "loss" else "sigmoid",
+        moe_selection_bias=options.balance == "bias",
+        moe_loss_weight=0.05 if options.balance == "loss" else 0,
+        moe_attach_losses=True,
+        moe_router_in_fp32=True,
         moe_expert_model_parallelism=options.expert_parallel,
         mlp_type="glu",
         activation_fn=F.silu,

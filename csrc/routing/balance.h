@@ -10,17 +10,17 @@ namespace megablocks {
 struct Balance {
   static constexpr int kMaxLayers = 128;  // their addresses travel as a launch's arguments
   static constexpr int kMaxPartials = 1024;
+  static constexpr int kScratch = kMaxLayers + 2 * kMaxPartials;  // floats
 
   struct {
     const int* counts;   // dense [E]
-    const void* scores;  // dense [T, E], aligned to 16 bytes; not read by the gradient
+    const void* scores;  // dense [T, E]; not read by the gradient
   } layers[kMaxLayers];
   int layer_count, experts;
-  float factor;
+  float* factors;  // one for each layer. The loss writes them, and has its partial sums after kMaxLayers of them
 };
 
-// `partials` has room for kMaxPartials.
-void balancing_loss(const Balance& balance, Dtype scores_dtype, int64_t tokens, float* partials, const Matrix& loss,
+void balancing_loss(const Balance& balance, Dtype scores_dtype, int64_t tokens, float factor, const Matrix& loss,
                     cudaStream_t stream);
 
 // `rows` [layers, E]: the gradient of any one token's scores.

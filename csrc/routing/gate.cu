@@ -10,13 +10,8 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kMaxItems = 32;
+constexpr int kCountingBlocks = 8;  // for each SM. Every block ends in E atomic additions to the same few lines
 constexpr float kNormEpsilon = 1e-20f;
-
-__device__ float warp_sum(float x) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) x += __shfl_xor_sync(kFullWarp, x, distance);
-  return x;
-}
 
 __device__ float warp_max(float x) { return from_key(__reduce_max_sync(kFullWarp, to_key(x))); }
 
@@ -113,6 +108,7 @@ template <int kItems>
 __device__ int keep_top_groups(Key (&keys)[kItems], int experts, const Selection& selection) {
   __shared__ Key staged[kWarps][kItems * kWarpSize];
   Key* const row = staged[threadIdx.x / kWarpSize];
+  __syncwarp();  // the warp's previous token has been read
 #pragma unroll
   for (int i = 0; i < kItems; ++i) row[item_index(i)] = keys[i];
   __syncwarp();
@@ -138,19 +134,19 @@ __device__ int keep_top_groups(Key (&keys)[kItems], int experts, const Selection
   return chosen;
 }
 
+// Writes a token's results, and returns this lane's expert or -1.
 template <int kItems>
-__global__ void __launch_bounds__(kThreads) choose_experts(const GateForward problem) {
-  follow_previous_kernel();
-  const int64_t token = global_thread() / kWarpSize;
-  if (token >= problem.logits.tokens) return;
+__device__ __forceinline__ int route_token(const GateForward& problem, int64_t token) {
   const Selection& selection = problem.selection;
   const int experts = problem.logits.experts, top_k = selection.top_k, k = lane_index();
 
+  const bool padding = problem.mask && !problem.mask[token];
   float bias[kItems] = {};
   if (problem.bias.data) load_row(problem.bias, 0, experts, 0, bias);
   const Scores<kItems> scores(problem.logits, token, problem.weighting.scoring);
   float rounded[kItems];
-  memcpy(rounded, scores.values, sizeof(rounded));
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) rounded[i] = padding ? 0 : scores.values[i];
   if (problem.scores.data) store_row(problem.scores, token, experts, rounded);
 
   Key keys[kItems];
@@ -170,22 +166,105 @@ __global__ void __launch_bounds__(kThreads) choose_experts(const GateForward pro
     const int64_t fixed = load_integer(problem.fixed_ids, token, k);
     expert = 0 <= fixed && fixed < experts ? fixed : -1;
   }
+  if (padding) expert = -1;
   if (k < top_k) problem.ids[token * top_k + k] = expert;
 
-  if (!problem.weights.data) return;
+  if (!problem.weights.data) return expert;
   float weight = scores.of(expert);
   if (problem.weighting.norm != 0) weight /= Norm(weight, top_k, problem.weighting.norm).value;
   if (k < top_k) store_float(problem.weights, token, k, weight * problem.weighting.scale);
+  return expert;
+}
+
+// A block stays within one of the `sequences`, which have `length` tokens each and equally many blocks.
+template <int kItems>
+__global__ void __launch_bounds__(kThreads)
+    choose_experts(const __grid_constant__ GateForward problem, unsigned sequences, int64_t length) {
+  __shared__ int slots[kItems * kWarpSize];
+  const Counts& counts = problem.counts;
+  const int experts = problem.logits.experts;
+  if (counts.rows) {
+    for (int expert = threadIdx.x; expert < experts; expert += kThreads) slots[expert] = 0;
+    __syncthreads();
+  }
+  follow_previous_kernel();
+  const int64_t sequence = blockIdx.x % sequences, step = int64_t{gridDim.x / sequences} * kWarps;
+#pragma unroll 1
+  for (int64_t i = int64_t{blockIdx.x / sequences} * kWarps + threadIdx.x / kWarpSize; i < length; i += step) {
+    const int64_t token = counts.interleaved ? i * sequences + sequence : sequence * length + i;
+    const int expert = route_token<kItems>(problem, token);
+    if (counts.rows && expert >= 0) atomicAdd(slots + expert, 1);
+  }
+  if (!counts.rows) return;
+  __syncthreads();
+  for (int expert = threadIdx.x; expert < experts; expert += kThreads) {
+    if (slots[expert] == 0) continue;
+    atomicAdd(counts.rows + expert, slots[expert]);
+    if (counts.sequences) atomicAdd(counts.rows + (1 + sequence) * experts + expert, slots[expert]);
+  }
+}
+
+// Adds each expert's share of a row of counts, times `weight`, to `pulls`. Returns the row's sum.
+template <int kItems>
+__device__ float add_shares(const int* row, int experts, float weight, float (&pulls)[kItems]) {
+  float counts[kItems], total = 0;
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) total += counts[i] = item_index(i) < experts ? row[item_index(i)] : 0;
+  total = warp_sum(total);
+  const float factor = weight / total;
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) pulls[i] += counts[i] * factor;
+  return total;
+}
+
+// Adds the balancing losses' gradient in a token's scores. Returns one over the number of real tokens.
+template <int kItems>
+__device__ float add_balancing(const GateBackward& problem, int64_t token, const float (&scores)[kItems],
+                               float (&grads)[kItems]) {
+  const Counts& counts = problem.counts;
+  const int experts = problem.logits.experts;
+  float pulls[kItems] = {};
+  const float per_token = problem.top_k / add_shares(counts.rows, experts, problem.losses.batch, pulls);
+  if (counts.sequences) {
+    const int64_t length = problem.logits.tokens / counts.sequences;
+    const int64_t sequence = counts.interleaved ? token % counts.sequences : token / length;
+    add_shares(counts.rows + (1 + sequence) * experts, experts, problem.losses.sequence, pulls);
+  }
+  float total = 0, mean = 0;
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) total += scores[i], mean += pulls[i] * scores[i];
+  total = warp_sum(total) + kNormEpsilon;
+  mean = warp_sum(mean) / total;
+  const float factor = experts * per_token / total;
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) grads[i] += (pulls[i] - mean) * factor;
+  return per_token;
+}
+
+// Adds the gradient of `weight * logsumexp(logits)^2`.
+template <int kItems>
+__device__ void add_z_loss(const float (&logits)[kItems], float weight, float (&grads)[kItems]) {
+  float powers[kItems], largest = logits[0], total = 0;
+#pragma unroll
+  for (const float logit : logits) largest = fmaxf(largest, logit);
+  largest = warp_max(largest);
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) total += powers[i] = expf(logits[i] - largest);
+  total = warp_sum(total);
+  const float factor = 2 * weight * (largest + logf(total)) / total;
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) grads[i] += powers[i] * factor;
 }
 
 template <int kItems>
-__global__ void __launch_bounds__(kThreads) differentiate_choice(const GateBackward problem) {
+__global__ void __launch_bounds__(kThreads) differentiate_choice(const __grid_constant__ GateBackward problem) {
   follow_previous_kernel();
   const int64_t token = global_thread() / kWarpSize;
   if (token >= problem.logits.tokens) return;
   const Weighting& weighting = problem.weighting;
   const int experts = problem.logits.experts, top_k = problem.grad_weights.data ? problem.top_k : 0, k = lane_index();
 
+  const bool padding = problem.ids[token * problem.top_k] < 0;
   const int expert = k < top_k ? problem.ids[token * top_k + k] : -1;
   float grad = k < top_k ? load_float<float>(problem.grad_weights, token, k) * weighting.scale : 0;
   float grads[kItems] = {};  // of the scores, then of the logits
@@ -203,6 +282,7 @@ __global__ void __launch_bounds__(kThreads) differentiate_choice(const GateBackw
 #pragma unroll
     for (int i = 0; i < kItems; ++i) grads[i] += item_index(i) == target ? term : 0;
   }
+  const float per_token = problem.counts.rows ? add_balancing(problem, token, scores.values, grads) : 0;
 
   if (weighting.scoring == Scoring::kSoftmax) {
     float dot = 0;
@@ -219,6 +299,9 @@ __global__ void __launch_bounds__(kThreads) differentiate_choice(const GateBackw
       if (weighting.scoring == Scoring::kSqrtSoftplus) grads[i] *= score == 0 ? 0 : sigmoid(logit) / (2 * score);
     }
   }
+  if (problem.counts.rows && problem.losses.z != 0) add_z_loss(scores.logits, problem.losses.z * per_token, grads);
+#pragma unroll
+  for (float& each : grads) each = padding ? 0 : each;
   store_row(problem.grad_logits, token, experts, grads);
 }
 
@@ -235,9 +318,19 @@ void with_items(int experts, Body body) {
 void gate(const GateForward& problem, cudaStream_t stream) {
   require(problem.selection.top_k <= kWarpSize && problem.selection.groups <= kWarpSize,
           "gate: expected at most 32 choices and 32 groups");
+  const int sequences = std::max(problem.counts.sequences, 1);
+  const int64_t length = problem.logits.tokens / sequences;
+  int64_t shares = ceil_div(length, kWarps);  // of a sequence
+  if (problem.counts.rows) {
+    shares = std::min<int64_t>(shares, ceil_div(kCountingBlocks * sm_count(), sequences));
+    const size_t bytes = (size_t{1} + problem.counts.sequences) * problem.logits.experts * sizeof(int);
+    check_cuda(cudaMemsetAsync(problem.counts.rows, 0, bytes, stream), "clearing the experts' counts");
+  }
+  LaunchConfig config = flat_launch(shares * sequences * kThreads, kThreads, stream);
+  if (problem.counts.rows) config.start = Start::kAfterPrevious;
   with_items(problem.logits.experts, [&](auto items) {
     constexpr int kItems = decltype(items)::value;
-    launch(choose_experts<kItems>, flat_launch(problem.logits.tokens * kWarpSize, kThreads, stream), problem);
+    launch(choose_experts<kItems>, config, problem, sequences, length);
   });
 }
 

@@ -19,6 +19,12 @@ __device__ inline float from_key(Key key) { return __uint_as_float(key & 0x80000
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ inline int item_index(int item) { return item * kWarpSize + lane_index(); }
 
+__device__ inline float warp_sum(float x) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) x += __shfl_xor_sync(kFullWarp, x, distance);
+  return x;
+}
+
 // Lane k, for k < count, gets the index of the k-th largest key, and the others -1. The lowest index wins a tie.
 // The chosen keys become kNoKey.
 template <int kItems>

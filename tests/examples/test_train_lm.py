@@ -22,6 +22,15 @@ def test_the_loss_falls(device, capsys):
     assert "40/40" in capsys.readouterr().out
 
 
+def test_the_bias_alone_evens_the_load(device, capsys):
+    busiest = {}
+    for balance in ("none", "bias"):
+        options = ["--device", device.type, "--experts", "8", "--steps", "80", "--balance", balance]
+        assert train_lm.main([*TINY.split(), *options])[-1] < 3.6
+        busiest[balance] = sum(map(float, re.findall(r" (\d\.\d\d)x", capsys.readouterr().out)[-3:])) / 3
+    assert busiest["bias"] < 1.6 and busiest["bias"] < 0.8 * busiest["none"]
+
+
 def test_learns_a_named_file(tmp_path, capsys):
     (tmp_path / "text").write_text("abcd" * 100)
     assert train_lm.main([*TINY.split(), "--device", "cpu", "--text", str(tmp_path / "text")])[-1] < 0.1

@@ -88,6 +88,11 @@ def linear(function, sized):
     return call
 
 
+def updated_bias(selection_bias, counts):
+    functional.update_selection_bias(bias := copy(selection_bias), counts, 0.25)
+    return bias
+
+
 # fmt: off
 CALLS = {
     "functional.moe_experts": lambda x, ids, weights, w_up, w_down, up_bias, down_bias:
@@ -99,6 +104,12 @@ CALLS = {
     "functional.route": lambda logits: functional.route(logits, TOP_K, normalize=True),
     "functional.route-groups": lambda logits, selection_bias:
         functional.route(logits, 3, scoring="sigmoid", selection_bias=selection_bias, num_groups=3, top_groups=2),
+    "functional.route-full": lambda logits, ids: functional.route(logits, TOP_K, mask=ids[:, 0], full=True),
+    "functional.balancing_loss": lambda logits, ids: functional.balancing_loss(logits.sigmoid(), ids),
+    "functional.sequence_balancing_loss": lambda logits, ids: functional.sequence_balancing_loss(logits.sigmoid(), ids),
+    "functional.z_loss": lambda logits, ids: functional.z_loss(logits, mask=ids[:, 0]),
+    "functional.attach_loss": lambda x, logits: functional.attach_loss(x, functional.z_loss(logits)),
+    "functional.update_selection_bias": updated_bias,
 
     "gg_ops.gmm": lambda rows, w_down, counts: gg_ops.gmm(rows, w_down, counts),
     "gg_backend.gmm": lambda rows, other_rows, counts: gg_backend.gmm(rows, other_rows, counts, trans_a=True),
@@ -236,6 +247,7 @@ WAITING = named("ops.padded_gather", "kernels.padded_gather", "stk.ops.to_sparse
 # A few lines of PyTorch, with no operator of ours.
 PLAIN_TORCH = [
     *("ops.repeat", "ops.sum", "blocksparse.build_sparsity_layout", "blocksparse.from_stk"),
+    *(name for name in named("functional.") if name.endswith(("_loss", "_bias"))),
     *named("stk.ops.mul", "stk.ops.sum", "stk.ops.ones_like", "stk.ops.to_", "stk.ops.row_indices"),
 ]
 FOLLOWING_AUTOCAST = named(

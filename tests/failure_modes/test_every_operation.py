@@ -79,7 +79,7 @@ def test_no_public_operation_is_left_out():
     }
     not_of_tokens = {f"functional.{de}quantize_{format}" for de in ("", "de") for format in ("fp8", "int4", "mxfp4")}
     not_of_tokens |= {"megablocks.get_load_balancing_loss", "functional.set_batch_invariant", "functional.set_sm_limit"}
-    assert public - set(CALLS) == not_of_tokens
+    assert public - set(CALLS) == not_of_tokens | {"functional.sharded_experts"}  # which needs several ranks
 
 
 @pytest.mark.parametrize("tokens", [0, 1, TOKENS])

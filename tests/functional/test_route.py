@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import softplus
 
 from megablocks.functional import route
-from megablocks.functional._route import gate, gate_backward, route_with_scores
+from megablocks.functional._gate_ops import gate, gate_backward
 from tests.checks import assert_rows_close
 
 SCORINGS = {"softmax": lambda x: x.softmax(-1), "sigmoid": torch.sigmoid, "sqrtsoftplus": lambda x: softplus(x).sqrt()}
@@ -142,8 +142,8 @@ def test_no_tokens(device):
 def test_full_scores(device, used, experts, dtype):
     logits = (0.1 * torch.randn(50, experts, device=device)).to(dtype).requires_grad_()
     exact = logits.detach().double().requires_grad_()
-    weights, ids, scores = route_with_scores(logits, 4, normalize=1)
-    assert torch.equal(ids, best(scores, 4))
+    weights, ids, scores, slots = route(logits, 4, normalize=1, full=True)
+    assert torch.equal(ids, best(logits, 4)) and torch.equal(slots, ids.flatten().bincount(minlength=experts).int())
     expected_scores = exact.softmax(1)
     expected = torch.nn.functional.normalize(expected_scores.gather(1, ids), p=1)
     assert_rows_close(scores, expected_scores)
@@ -166,11 +166,13 @@ def test_compiles_whole(device):
 
 
 def test_operators(device):
-    logits = torch.randn(5, 8, device=device, requires_grad=True)
-    arguments = (logits, None, 2, 1, 1, 1, 1, 1, 1.0, 2.0, torch.float32, True)
+    logits, mask = torch.randn(6, 8, device=device, requires_grad=True), torch.arange(6, device=device) > 0
+    settings, losses = (2, 1, 1, 1, 1, 1, 1.0, 2.0, torch.float32), (0.1, 0.2, 0.3)
+    torch.library.opcheck(gate, (logits, None, None, *settings, False, False, 0, False, False, *losses))
+    arguments = (logits, None, mask, *settings, True, True, 2, False, True, *losses)
     torch.library.opcheck(gate, arguments)
-    weights, ids, scores = (tensor.detach() for tensor in gate(*arguments))
-    torch.library.opcheck(gate_backward, (weights, scores, logits.detach(), ids, 1, 1.0, 2.0))
+    weights, ids, scores, counts = (tensor.detach() for tensor in gate(*arguments))
+    torch.library.opcheck(gate_backward, (weights, scores, logits.detach(), ids, counts, 1, 1.0, 2.0, False, *losses))
 
 
 @pytest.mark.parametrize(
@@ -191,6 +193,9 @@ def test_operators(device):
         ("top_groups", {"top_groups": 2}),
         ("group_top_k", {"group_top_k": 3}),
         ("dtype", {"dtype": torch.int32}),
+        ("mask", {"mask": torch.ones(4)}),
+        ("mask", {"mask": torch.ones(4, 1, dtype=torch.bool)}),
+        ("full", {"full": "scores"}),
     ],
 )
 def test_bad_arguments(name, change):

@@ -67,11 +67,17 @@ void cuda_slot_sums(const Tensor& partials, const Tensor& slot_rows, const Optio
 MEGABLOCKS_OPERATOR(cuda_slot_sums,
                     "Tensor partials, Tensor slot_rows, Tensor? by_expert, Tensor? expert_ids, Tensor! out");
 
-void cuda_gate(const Tensor& logits, const OptionalTensor& bias, const OptionalTensor& fixed_mask,
-               const OptionalTensor& fixed_ids, int64_t top_k, int64_t rank_by, int64_t groups, int64_t top_groups,
-               int64_t group_top_k, int64_t scoring, double norm, double scale, const OptionalTensor& ids,
-               const OptionalTensor& group_ids, const OptionalTensor& weights, const OptionalTensor& scores) {
+Counts counts_of(const OptionalTensor& counts, bool interleaved) {
+  return {dense<int>(counts), counts ? int(counts->size(0) - 1) : 0, interleaved};
+}
+
+void cuda_gate(const Tensor& logits, const OptionalTensor& mask, const OptionalTensor& bias,
+               const OptionalTensor& fixed_mask, const OptionalTensor& fixed_ids, int64_t top_k, int64_t rank_by,
+               int64_t groups, int64_t top_groups, int64_t group_top_k, int64_t scoring, double norm, double scale,
+               const OptionalTensor& ids, const OptionalTensor& group_ids, const OptionalTensor& weights,
+               const OptionalTensor& scores, const OptionalTensor& counts, bool interleaved) {
   gate({{matrix(logits), logits.size(0), int(logits.size(1))},
+        static_cast<const bool*>(dense(mask)),
         matrix(bias),
         matrix(fixed_mask),
         matrix(fixed_ids),
@@ -80,28 +86,35 @@ void cuda_gate(const Tensor& logits, const OptionalTensor& bias, const OptionalT
         dense<int64_t>(ids),
         dense<int64_t>(group_ids),
         matrix(weights),
-        matrix(scores)},
+        matrix(scores),
+        counts_of(counts, interleaved)},
        logits.stream());
 }
 MEGABLOCKS_OPERATOR(cuda_gate,
-                    "Tensor logits, Tensor? bias, Tensor? fixed_mask, Tensor? fixed_ids, int top_k, int rank_by, "
-                    "int groups, int top_groups, int group_top_k, int scoring, float norm, float scale, Tensor!? ids, "
-                    "Tensor!? group_ids, Tensor!? weights, Tensor!? scores");
+                    "Tensor logits, Tensor? mask, Tensor? bias, Tensor? fixed_mask, Tensor? fixed_ids, int top_k, "
+                    "int rank_by, int groups, int top_groups, int group_top_k, int scoring, float norm, float scale, "
+                    "Tensor!? ids, Tensor!? group_ids, Tensor!? weights, Tensor!? scores, Tensor!? counts, "
+                    "bool interleaved");
 
 void cuda_gate_backward(const OptionalTensor& grad_weights, const OptionalTensor& grad_scores, const Tensor& logits,
-                        const Tensor& ids, int64_t scoring, double norm, double scale, const Tensor& grad_logits) {
+                        const Tensor& ids, const OptionalTensor& counts, int64_t scoring, double norm, double scale,
+                        bool interleaved, double batch_loss, double sequence_loss, double z_loss,
+                        const Tensor& grad_logits) {
   gate_backward({{matrix(logits), logits.size(0), int(logits.size(1))},
                  dense<int64_t>(ids),
                  int(ids.size(1)),
                  {Scoring(scoring), float(norm), float(scale)},
                  matrix(grad_weights),
                  matrix(grad_scores),
-                 matrix(grad_logits)},
+                 matrix(grad_logits),
+                 counts_of(counts, interleaved),
+                 {float(batch_loss), float(sequence_loss), float(z_loss)}},
                 logits.stream());
 }
 MEGABLOCKS_OPERATOR(cuda_gate_backward,
-                    "Tensor? grad_weights, Tensor? grad_scores, Tensor logits, Tensor ids, int scoring, float norm, "
-                    "float scale, Tensor! grad_logits");
+                    "Tensor? grad_weights, Tensor? grad_scores, Tensor logits, Tensor ids, Tensor? counts, "
+                    "int scoring, float norm, float scale, bool interleaved, float batch_loss, float sequence_loss, "
+                    "float z_loss, Tensor! grad_logits");
 
 void cuda_place_choices(const Tensor& ids, const Tensor& weights, const OptionalTensor& mask,
                         const OptionalTensor& replicas, const OptionalTensor& replica_counts, int64_t experts,

@@ -13,6 +13,7 @@ INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 # torch can do little more with these than convert them. Each has the dtype that stands in for it.
 WIDE_UNSIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 _ALL_INTEGERS = (*INTEGER_DTYPES, *WIDE_UNSIGNED)
+_MASK_DTYPES = (torch.bool, *_ALL_INTEGERS)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -42,6 +43,16 @@ def check_local(name: str, value: Tensor) -> None:
         raise TypeError(
             f"{name}: expected a local tensor, got a {type(value).__name__}. Pass its to_local() or its full_tensor()."
         )
+
+
+def checked_mask(mask: Tensor, name: str, tokens: Tensor) -> Tensor:
+    """A mask for `tokens` [..., N], as bool. Floats are refused: an additive mask is 0 at real tokens."""
+    check_tensor("mask", mask, dtypes=_MASK_DTYPES, device=tokens.device)
+    if mask.shape != tokens.shape[:-1]:
+        raise ValueError(
+            f"mask: expected shape {list(tokens.shape[:-1])} for {name} {list(tokens.shape)}, got {list(mask.shape)}"
+        )
+    return mask if mask.dtype == torch.bool else mask.bool()
 
 
 def checked_integers(

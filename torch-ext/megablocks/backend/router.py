@@ -48,6 +48,21 @@ class Selection(NamedTuple):
     group_top_k: int = 1
 
 
+class Counting(NamedTuple):
+    """The counts are int32 [1 + sequences, E]: each expert's slots in the whole batch, and then in each sequence."""
+
+    sequences: int = 0  # divides T, or is 0
+    interleaved: bool = False  # the tokens are [length, sequences], not [sequences, length]
+
+
+class Losses(NamedTuple):
+    """The weights of the losses of functional/_balancing.py, whose gradients the gate's backward pass adds."""
+
+    batch: float = 0.0
+    sequence: float = 0.0
+    z: float = 0.0
+
+
 class RankShare(NamedTuple):
     """Consecutive runs of `run` experts are dealt to the `ranks` in turn, and `rank` numbers its own from 0."""
 

@@ -107,8 +107,8 @@ def runs_class_forward(module: nn.Module) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` does more than its `forward`, so that a fused stand-in would lose something."""
-    hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    return any(map(len, hooks))
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks) > 0
 
 
 def _name_of(activation: object) -> str | None:

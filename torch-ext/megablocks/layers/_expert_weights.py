@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_tensor, checked_integers
+from .._transforms import is_eager
+from ..backend.groups import checked_sizes
 from ..backend.operands import Projection
 from ..functional import grouped_experts
 from ..functional._scale_gradient import scale_gradient
@@ -101,7 +103,7 @@ class ExpertWeights(nn.Module):
 
     def _unpack(self, name: str, weight: Tensor) -> Tensor:
         """The inverse of `_pack`."""
-        return weight.view(self._experts, self._features, weight.shape[1])
+        return weight.view(self._experts, self._features, self._shapes[name][1])
 
     def _feature_dim(self, name: str) -> int:
         """The parameter's dimension that hidden sharding cuts."""
@@ -111,8 +113,9 @@ class ExpertWeights(nn.Module):
         """Each as [E, F, H], for the tokens `x`. They are read on every call: clients and FSDP swap the parameters."""
         weights = {}
         for name in self._names:
-            weight = resolve_dtensor(getattr(self, name))
-            check_tensor(name, weight, shape=self._shapes[name])
+            weight = getattr(self, name)
+            if type(weight) is not nn.Parameter or weight.shape != self._shapes[name]:
+                check_tensor(name, weight := resolve_dtensor(weight), shape=self._shapes[name])
             if scale_gradients:
                 weight = self.scale_grad(weight)
             if self._is_parallel and isinstance(x, Tensor):
@@ -185,5 +188,7 @@ def run_grouped(
     check_tensor("w1", w1, shape=("E", "F", "H"))
     check_tensor("x", x, shape=("R", w1.shape[2]))
     counts = checked_integers("tokens_per_expert", counts, shape=(len(w1),))
+    if counts.is_cpu and is_eager((counts,)):  # for the argument's own name in an error
+        checked_sizes("tokens_per_expert", counts, x.shape[0])
     up, down = projections(w1, w2, v1)
     return grouped_experts(x, counts, up.weight, down.weight, w_gate=up.gate, activation=activation_fn, gate=None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from torch.compiler import is_dynamo_compiling
 from .._transforms import current_trace, eager_apply, has_fakes, is_eager, refuse_transforms
 from ..backend import dispatch
 from ..backend.reference import balance
-from ..backend.reference._precision import widen
 
 _UNREAD_LIMIT = 32  # calls of one layer. A step that shares a layer between depths makes fewer
 
@@ -99,55 +97,54 @@ class Record:
 BALANCING = Record(  # (tokens_per_expert [E], scores [T, E])
     "Call batched_load_balancing_loss() and clear_load_balancing_loss() in each step, or set moe_loss_weight=0."
 )
-ROUTER_LOGITS = Record(  # [T, E]
+ROUTER_LOGITS = Record(  # (logits [T, E], mask [T] or None)
     "Call batched_router_zloss() and clear_router_zloss() in each step, or set moe_zloss_weight=0."
 )
 
 
 class _Imbalance(torch.autograd.Function):
-    """All tokens get the same gradient, so it is one row with stride 0. Autograd's own would write out all T."""
+    """All tokens get the same gradient, so it is one row with stride 0. Autograd's own would write out all T.
+
+    A tracer gets PyTorch's operators, which a compiler fuses itself. So does a second derivative.
+    """
 
     @staticmethod
-    def forward(ctx: Any, counts: Sequence[Tensor], factor: float, dtype: torch.dtype, *scores: Tensor) -> Tensor:
-        ctx.save_for_backward(*counts)
-        ctx.factor, ctx.shape = factor, scores[0].shape
+    def forward(ctx: Any, eager: bool, counts: Sequence[Tensor], factor: float, dtype: Any, *scores: Tensor) -> Tensor:
+        backend = dispatch.implementation("balance", scores[0].device) if eager else balance
+        loss, factors = backend.balancing_loss(counts, scores, factor, dtype)
+        ctx.save_for_backward(factors, *counts)
+        ctx.tokens = scores[0].shape[0]
         ctx.dtype = functools.reduce(torch.promote_types, [layer.dtype for layer in scores])
-        return _balance(*scores, *counts).balancing_loss(counts, scores, factor, dtype)
+        return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        counts = ctx.saved_tensors
-        rows = _balance(grad, *counts).balancing_gradient(counts, ctx.factor, grad, ctx.dtype)
-        return None, None, None, *rows.unsqueeze(1).expand(-1, *ctx.shape).unbind()  # autograd narrows what it must
+        factors, *counts = ctx.saved_tensors
+        eager = not torch.is_grad_enabled() and is_eager((grad, factors))
+        backend = dispatch.implementation("balance", grad.device) if eager else balance
+        rows = backend.balancing_gradient(counts, factors, grad, ctx.dtype)
+        return None, None, None, None, *rows.expand(-1, ctx.tokens, -1).unbind()  # autograd narrows what it must
 
 
 _record_imbalance = eager_apply(_Imbalance)
 
 
-def _balance(*tensors: Tensor) -> ModuleType:
-    """A tracer gets PyTorch's operators, which a compiler fuses itself. So does a second derivative."""
-    fused = is_eager(tensors) and not torch.is_grad_enabled()
-    return dispatch.implementation("balance", tensors[0].device) if fused else balance
-
-
 def imbalance(
     counts: Sequence[Tensor], scores: Sequence[Tensor], top_k: int, weight: float, dtype: torch.dtype
 ) -> Tensor:
-    """`weight * E / (T * K)` times the sum over layers and experts of count * mean score, rounded to `dtype`."""
-    tokens, experts = scores[0].shape
-    factor = weight * experts / (max(tokens, 1) ** 2 * top_k)
-    if is_eager(scores):
-        return _record_imbalance(counts, factor, dtype, *scores)
+    """`weight * E / (T * K)` times the sum over layers and experts of count * mean score, rounded to `dtype`.
+
+    A token whose scores are all zero is padding, and no part of its layer's T.
+    """
+    factor = weight * scores[0].shape[1] / top_k
+    if is_eager((*scores, *counts)):
+        return _record_imbalance(True, counts, factor, dtype, *scores)
     refuse_transforms("the load-balancing loss", scores)
-    return _Imbalance.apply(counts, factor, dtype, *scores)
-
-
-def mean_squared_logsumexp(logits: Tensor) -> Tensor:
-    return widen(logits).logsumexp(1).square().sum() / max(len(logits), 1)
+    return _Imbalance.apply(False, counts, factor, dtype, *scores)
 
 
 def warn_if_detached(loss: str, tensors: Sequence[Tensor]) -> None:
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not all(t.requires_grad for t in tensors):
+    if not all([t.requires_grad for t in tensors]) and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         warnings.warn(
             f"the {loss} of some layers carries no gradient: their router is frozen, or they ran without "
             "autograd, as they do under checkpoint(use_reentrant=True). Pass use_reentrant=False to train on it.",

@@ -74,7 +74,9 @@ def can_overlap(experts: nn.Module) -> bool:
     return runs_class_forward(experts) and not overrides_any(experts, ("forward", *METHODS))
 
 
-def run_beside(experts: nn.Module, shared_expert: nn.Module, x: Tensor, routed: Sequence[Tensor]) -> tuple[Any, Tensor]:
+def run_beside(
+    experts: nn.Module, shared_expert: nn.Module, x: Tensor, routed: Sequence[Tensor], options: dict[str, Any]
+) -> tuple[Any, Tensor]:
     """The results of both. The shared expert runs while the tokens travel."""
     shared = []
 
@@ -82,4 +84,4 @@ def run_beside(experts: nn.Module, shared_expert: nn.Module, x: Tensor, routed: 
         with dense_products():
             shared.append(shared_expert(x))
 
-    return experts(x, *routed, _meanwhile=meanwhile), shared[0]
+    return experts(x, *routed, _meanwhile=meanwhile, **options), shared[0]

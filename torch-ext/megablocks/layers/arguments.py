@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .._checks import check_int
 from ..functional._exchanges import check_exchange
 from ..functional._expert_checks import MAX_EXPERTS
+from ..functional._route import check_number, checked_scoring, checked_selection
 
 __all__ = ["DEFAULT_ACTIVATION_FN", "Arguments", "InitFn", "from_megatron"]
 
@@ -96,6 +97,19 @@ class Arguments:
     expert_parallel_max_tokens: int | None = None  # on any rank; "all_gather" pads to it
     expert_parallel_max_load: float | None = None  # for "all_gather": a rank's slots, over their mean
 
+    moe_scoring: str = "softmax"  # these five are keywords of `functional.route`
+    moe_routing_scale: float = 1.0
+    moe_num_groups: int = 1
+    moe_top_groups: int | None = None
+    moe_group_top_k: int = 2
+    moe_selection_bias: bool = False
+    moe_router_in_fp32: bool = False
+
+    moe_attach_losses: bool = False  # the router's backward pass adds their gradients, and no list is kept
+    moe_loss_scale: float = 1.0  # of the attached losses: whatever the main loss is multiplied by
+    moe_sequence_loss_weight: float = 0
+    moe_sequence_first: bool = False  # x is [S, ..., H], not [..., S, H]
+
     def __post_init__(self) -> None:
         _refuse_removed(self)
         if self.shared_expert_hidden_size is None:
@@ -145,6 +159,7 @@ def _check(args: Arguments) -> None:
     for name in ("moe_capacity_factor", "moe_jitter_eps"):
         if not 0 <= (getattr(args, name) or 0) < math.inf:
             raise ValueError(f"{name}: expected a finite number that is not negative, got {getattr(args, name)}")
+    _check_router(args)
     check_exchange("expert_parallel_exchange", args.expert_parallel_exchange)
     if args.expert_parallel_max_tokens is not None:
         check_int("expert_parallel_max_tokens", args.expert_parallel_max_tokens, 0)
@@ -155,6 +170,20 @@ def _check(args: Arguments) -> None:
             raise ValueError(f"expert_parallel_max_load: expected None unless the exchange is 'all_gather', got {load}")
     if not callable(args.activation_fn):
         raise TypeError(f"activation_fn: expected a callable, got {args.activation_fn!r}")
+
+
+def _check_router(args: Arguments) -> None:
+    groups = args.moe_num_groups, args.moe_top_groups, args.moe_group_top_k
+    checked_selection(args.moe_num_experts, args.moe_top_k, False, *groups, prefix="moe_")
+    checked_scoring("moe_scoring", args.moe_scoring)
+    for name in ("moe_routing_scale", "moe_loss_scale", "moe_sequence_loss_weight"):
+        check_number(name, getattr(args, name))
+    for name in ("moe_selection_bias", "moe_router_in_fp32", "moe_attach_losses", "moe_sequence_first"):
+        if not isinstance(getattr(args, name), bool):
+            raise TypeError(f"{name}: expected True or False, got {getattr(args, name)!r}")
+    for name, off in (("moe_sequence_loss_weight", 0), ("moe_loss_scale", 1)):
+        if getattr(args, name) != off and not args.moe_attach_losses:
+            raise ValueError(f"{name}: expected {off} unless moe_attach_losses is True, got {getattr(args, name)}")
 
 
 def _refuse_removed(args: Arguments) -> None:

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .._autocast import autocast
-from .._checks import check_tensor, checked_integers
-from ..backend.operands import Projection, Routing
+from .._autocast import autocast, is_autocast
+from .._checks import check_tensor, checked_integers, checked_mask
+from ..backend.operands import Projection
+from ..functional._activations import runs_class_forward
+from ..functional._balancing import normalized, real_tokens
 from ..functional._capacity import count_slots, drop_overflow
 from ..functional._moe_experts import run_experts
 from . import _losses, _parallel, arguments, common, mlp, mpu, router, sharedexpert_registry
@@ -47,24 +49,41 @@ class MoE(nn.Module):
     def _init_experts_mlp(self, args: Arguments) -> nn.Module:
         return ParallelMLP(args)
 
-    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        check_tensor("x", x)
-        x = autocast(x)
-        experts, routed = self.experts, self.router(x)
-        if self.shared_expert is None:
-            return experts(x, *routed)
-        if self.args.moe_expert_model_parallelism and _parallel.can_overlap(experts):
-            out, shared = _parallel.run_beside(experts, self.shared_expert, x, routed)
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        """`mask` [...] is True or 1 at real tokens. The others may hold NaN, give zeros and count in no loss."""
+        if not isinstance(x, Tensor):
+            check_tensor("x", x)
+        gate, experts, shared_expert = self.router, self.experts, self.shared_expert
+        own = _runs_only(gate, router.LearnedRouter) and _runs_only(experts, ParallelMLP)
+        if mask is not None and not (own and shared_expert is None):  # ours alone never read the padding
+            x = x.where(checked_mask(mask, "x", x).unsqueeze(-1), 0)
+        given, x = x, autocast(x) if is_autocast(x) else x
+        seen = given if x is given or self.args.moe_router_in_fp32 else x
+        routed = gate(seen) if mask is None else gate(seen, mask)
+        options = {"_own_router": True} if own else {}
+
+        if shared_expert is None:
+            out = experts(x, *routed, **options)
+            if mask is None or (own and (experts.bias is None or self.args.return_bias)):
+                return out
+        elif self.args.moe_expert_model_parallelism and _parallel.can_overlap(experts):
+            out, shared = _parallel.run_beside(experts, shared_expert, x, routed, options)
         else:
-            out = experts(x, *routed)
+            out = experts(x, *routed, **options)
             with dense_products():
-                shared = self.shared_expert(x)
-        if not isinstance(out, tuple):
-            return self.shared_expert.add_experts_sharedexpert(shared, out)
-        out, bias = out
-        if self.args.shared_expert_weighted_sum:
-            bias = bias * mlp._routed_share(self.args)
-        return self.shared_expert.add_experts_sharedexpert(shared, out), bias
+                shared = shared_expert(x)
+        out, *bias = out if isinstance(out, tuple) else (out,)
+        if shared_expert is not None:
+            out = shared_expert.add_experts_sharedexpert(shared, out)
+            if bias and self.args.shared_expert_weighted_sum:
+                bias = [bias[0] * mlp._routed_share(self.args)]
+        if mask is not None:
+            out = out.where(mask.bool().unsqueeze(-1), 0)
+        return (out, bias[0]) if bias else out
+
+
+def _runs_only(module: Any, cls: type[nn.Module]) -> bool:
+    return isinstance(module, cls) and type(module).forward is cls.forward and runs_class_forward(module)
 
 
 class ParallelMLP(nn.Module):
@@ -103,23 +122,35 @@ class ParallelMLP(nn.Module):
         top_experts: Tensor,
         *,
         _meanwhile: Callable[[], None] | None = None,
+        _own_router: bool = False,  # the three are as a `LearnedRouter` gave them
     ) -> Tensor | tuple[Tensor, Tensor]:
-        balances = self.training and self.args.moe_loss_weight > 0
+        args = self.args
+        balances = self.training and args.moe_loss_weight > 0 and not args.moe_attach_losses
         if self._is_parallel and not overrides_any(self, _parallel.METHODS):
             out, counts = _parallel.run(self, x, top_experts, expert_weights, balances, _meanwhile)
-        elif balances or self._is_parallel or overrides_any(self, self._counting_methods):
+        elif self._is_parallel or overrides_any(self, self._counting_methods):
             out, counts = self.forward_fn(x, expert_weights, top_experts)
         else:
-            tokens, ids, weights = self._matrices(x, top_experts, expert_weights)
-            out, counts = self._run_local(tokens, ids, weights, self._capacity(tokens.shape[0]))
+            tokens, ids, weights = x, top_experts, expert_weights
+            if not _own_router or ids.shape[1] != self.top_k:
+                tokens, ids, weights = self._matrices(x, ids, weights)
+            elif x.dim() != 2:
+                tokens = router._token_matrix(x, args)
+            out, counts = self._run_local(tokens, ids, weights, self._capacity(tokens.shape[0]), balances)
+            if balances and counts is None:
+                counts = count_slots(ids, weights, self._local_experts)
         if balances:
+            if not _own_router:
+                scores = self._without_skipped(scores, top_experts)
+            if args.moe_scoring != "softmax":
+                scores = normalized(scores).to(scores.dtype)
             _losses.BALANCING.add((counts, scores), self)
         if x.dim() != 2:
             out = out.view(x.shape)
-        if self.bias is None:
+        if (stored := self.bias) is None:
             return out
-        bias = resolve_dtensor(self.bias)
-        if not self.args.return_bias:
+        bias = resolve_dtensor(stored)
+        if not args.return_bias:
             return out + bias
         # FSDP frees the parameter's memory as soon as this call returns.
         return out, bias.clone() if getattr(self, "_is_fsdp_managed_module", False) else bias
@@ -145,7 +176,8 @@ class ParallelMLP(nn.Module):
 
     def load_balancing_loss(self, tokens_per_expert: Tensor, expert_scores: Tensor) -> Tensor:
         """This layer's loss, without `moe_loss_weight`."""
-        _check_entry(tokens_per_expert, expert_scores, "T", self.num_experts)
+        check_tensor("scores", expert_scores, shape=("T", self.num_experts))
+        _check_entry(tokens_per_expert, expert_scores, expert_scores.shape[0], self.num_experts)
         return _losses.imbalance([tokens_per_expert], [expert_scores], self.top_k, 1, expert_scores.dtype)
 
     def indices_and_bins(self, top_expert: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -167,6 +199,12 @@ class ParallelMLP(nn.Module):
         capacity = expert_capacity or int(tokens_per_expert.max())
         rows = ops.binned_gather(router._token_matrix(x, self.args), indices, bins, capacity, top_k)
         return ops.binned_scatter(self.mlp(rows), indices, expert_weights, bins, top_k)
+
+    def _without_skipped(self, scores: Tensor, ids: Tensor) -> Tensor:
+        """Zeros for each token whose ids are all skipped. The loss refuses scores of another shape, if it is taken."""
+        if not isinstance(scores, Tensor) or scores.dim() != 2 or scores.shape[0] * self.top_k != ids.numel():
+            return scores
+        return scores.where(real_tokens(ids.reshape(scores.shape[0], self.top_k), self.num_experts), 0)
 
     def _capacity(self, tokens: int) -> int:
         return self.expert_capacity(tokens)
@@ -208,12 +246,11 @@ class ParallelMLP(nn.Module):
             return self.permute_and_compute(x, *routing, capacity, ids.shape[1]), sizes
         counts = None
         # Comparing a traced capacity would bind the number of tokens.
-        if (torch.compiler.is_compiling() and self._has_capacity()) or capacity > 0:
+        if (self._has_capacity() and torch.compiler.is_compiling()) or capacity > 0:
             ids, counts = drop_overflow(ids, weights, self._local_experts, capacity)
         up, down = projections(**mlp._weights(x)) if fused is None else fused
         count = count and counts is None
-        choices = Routing(ids, weights, None, max_rows)
-        out, found = run_experts(x, choices, up, down, mlp._activation(), None, count=count)
+        out, found = run_experts(x, (ids, weights, None, max_rows), up, down, mlp._activation(), None, count=count)
         return out, found if counts is None else counts
 
     def _sort_local_slots(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -244,7 +281,7 @@ def clear_load_balancing_loss() -> None:
 
 def batched_load_balancing_loss(args: Arguments) -> Tensor | float:
     """The weighted loss of this pipeline stage's layers, which must each have run once since the list was cleared."""
-    if args.moe_loss_weight == 0:
+    if args.moe_loss_weight == 0 or args.moe_attach_losses:
         return 0.0
     entries = get_load_balancing_loss()
     layers = args.num_layers_per_virtual_pipeline_stage
@@ -268,6 +305,8 @@ def batched_load_balancing_loss(args: Arguments) -> Tensor | float:
     return loss
 
 
-def _check_entry(counts: Tensor, scores: Tensor, tokens: int | str, experts: int) -> None:
-    check_tensor("scores", scores, shape=(tokens, experts))
-    check_tensor("tokens_per_expert", counts, shape=(experts,), device=scores.device)
+def _check_entry(counts: Tensor, scores: Tensor, tokens: int, experts: int) -> None:
+    if not isinstance(scores, Tensor) or scores.shape != (tokens, experts):
+        check_tensor("scores", scores, shape=(tokens, experts))
+    if not isinstance(counts, Tensor) or counts.shape != (experts,) or counts.device != scores.device:
+        check_tensor("tokens_per_expert", counts, shape=(experts,), device=scores.device)

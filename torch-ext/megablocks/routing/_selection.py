@@ -175,7 +175,7 @@ def _gate_and_place(
     fixed, replicas = None if fixed_mask is None else (fixed_mask, chosen), None
     if replica_ids is not None and replica_counts is not None:
         replicas = Replicas(replica_ids, replica_counts, first_replica)
-    weights, ids, _ = dispatch.implementation("gate", logits.device).gate(
+    weights, ids, *_ = dispatch.implementation("gate", logits.device).gate(
         logits, bias, Selection(*selection), Weighting(scoring, 1.0, scale), torch.float32, False, fixed
     )
     return dispatch.implementation("choices", logits.device).place_choices(

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._custom_op import without_autograd
 from ..._ops import ops
 from ..reference import gate as reference
-from ..router import Selection, Weighting
+from ..router import Counting, Losses, Selection, Weighting
 
 _WARP_SIZE = 32
 _MAX_EXPERTS = 1024
@@ -23,26 +23,39 @@ def gate(
     dtype: torch.dtype,
     keep_scores: bool,
     fixed: tuple[Tensor, Tensor] | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+    mask: Tensor | None = None,
+    counting: Counting | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     if not _fits(logits, selection.top_k, selection.groups):
-        return reference.gate(logits, bias, selection, weighting, dtype, keep_scores, fixed)
-    tokens, experts = logits.shape
-    ids = logits.new_empty(tokens, selection.top_k, dtype=torch.int64)
-    weights = logits.new_empty(tokens, selection.top_k, dtype=dtype)
-    scores = logits.new_empty(tokens if keep_scores else 0, experts, dtype=dtype)
+        return reference.gate(logits, bias, selection, weighting, dtype, keep_scores, fixed, mask, counting)
+    (tokens, experts), counts, interleaved = logits.shape, None, False
+    ids = logits.new_empty((tokens, selection.top_k), dtype=torch.int64)
+    weights = logits.new_empty((tokens, selection.top_k), dtype=dtype)
+    scores = logits.new_empty((tokens, experts), dtype=dtype) if keep_scores else None
+    if counting is not None:
+        counts, interleaved = ids.new_empty((1 + counting.sequences, experts), dtype=torch.int32), counting.interleaved
     mask_and_ids = (None, None) if fixed is None else (fixed[0].view(torch.uint8), fixed[1])
-    outputs = (ids, None, weights, scores if keep_scores else None)
-    _gate(logits, bias, *mask_and_ids, *selection, *weighting, *outputs)
-    return weights, ids, scores
+    mask = None if mask is None else mask.contiguous()
+    _gate(logits, mask, bias, *mask_and_ids, *selection, *weighting, ids, None, weights, scores, counts, interleaved)
+    return weights, ids, scores, counts
 
 
 def gate_backward(
-    grad_weights: Tensor | None, grad_scores: Tensor | None, logits: Tensor, ids: Tensor, weighting: Weighting
+    grad_weights: Tensor | None,
+    grad_scores: Tensor | None,
+    logits: Tensor,
+    ids: Tensor,
+    counts: Tensor | None,
+    weighting: Weighting,
+    interleaved: bool,
+    losses: Losses,
+    dtype: torch.dtype,
 ) -> Tensor:
     if not _fits(logits, ids.shape[1], 1):
-        return reference.gate_backward(grad_weights, grad_scores, logits, ids, weighting)
-    grad = logits.new_empty(logits.shape)
-    _gate_backward(grad_weights, grad_scores, logits, ids.contiguous(), *weighting, grad)
+        settings = (weighting, interleaved, losses, dtype)
+        return reference.gate_backward(grad_weights, grad_scores, logits, ids, counts, *settings)
+    grad, counts = logits.new_empty(logits.shape, dtype=dtype), None if counts is None else counts.contiguous()
+    _gate_backward(grad_weights, grad_scores, logits, ids.contiguous(), counts, *weighting, interleaved, *losses, grad)
     return grad
 
 
@@ -50,7 +63,7 @@ def select(keys: Tensor, selection: Selection) -> Tensor:
     if not _fits(keys, selection.top_k, selection.groups):
         return reference.select(keys, selection)
     ids = keys.new_empty(keys.shape[0], selection.top_k, dtype=torch.int64)
-    _gate(keys, None, None, None, *selection, *Weighting(), ids, None, None, None)
+    _gate(keys, None, None, None, None, *selection, *Weighting(), ids, None, None, None, None, False)
     return ids
 
 
@@ -58,7 +71,7 @@ def select_groups(keys: Tensor, selection: Selection) -> Tensor:
     if not _fits(keys, selection.top_k, selection.groups):
         return reference.select_groups(keys, selection)
     groups = keys.new_empty(keys.shape[0], selection.top_groups, dtype=torch.int64)
-    _gate(keys, None, None, None, 0, *selection[1:], *Weighting(), None, groups, None, None)
+    _gate(keys, None, None, None, None, 0, *selection[1:], *Weighting(), None, groups, None, None, None, False)
     return groups
 
 

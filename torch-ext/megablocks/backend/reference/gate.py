@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from .. import settings
-from ..router import NORM_EPSILON, RankBy, Scoring, Selection, Weighting
+from ..router import NORM_EPSILON, Counting, Losses, RankBy, Scoring, Selection, Weighting
 from ._precision import widen
+from .primitives import histogram
 
 
 def gate(
@@ -21,10 +22,13 @@ def gate(
     dtype: torch.dtype,
     keep_scores: bool,
     fixed: tuple[Tensor, Tensor] | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns weights [T, K] and scores [T, E] (no rows unless kept) in `dtype`, and between them int64 ids [T, K].
+    mask: Tensor | None = None,
+    counting: Counting | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Returns weights [T, K] in `dtype`, int64 ids [T, K], and where asked for, scores [T, E] in `dtype` and counts.
 
     `fixed` is a mask [T] and the ids [T, K] that its tokens take instead. One out of range becomes -1, with weight 0.
+    `mask` has T elements, and is False at padding. That gets ids of -1, and zeros as its weights and scores.
     """
     logits = widen(logits).contiguous()
     scores = score(logits, weighting.scoring)
@@ -36,27 +40,66 @@ def gate(
         ids = torch.where(fixed[0][:, None], fixed[1], ids).contiguous()
         valid = (ids >= 0) & (ids < logits.shape[1])
         ids, chosen = torch.where(valid, ids, -1), torch.where(valid, scores.gather(1, ids * valid), 0)
-    return weigh(chosen, weighting).to(dtype), ids, rounded if keep_scores else rounded[:0].clone()
+    if mask is not None:
+        real = mask.reshape(-1, 1)
+        ids, chosen, rounded = ids.where(real, -1), chosen.where(real, 0), rounded.where(real, 0)
+    counts = None if counting is None else _count(ids, logits.shape[1], counting)
+    return weigh(chosen, weighting).to(dtype), ids, rounded if keep_scores else None, counts
+
+
+def _count(ids: Tensor, experts: int, counting: Counting) -> Tensor:
+    sequences, interleaved = counting
+    if sequences == 0:
+        return histogram(ids.view(1, ids.numel()), experts)
+    sizes = sequences, len(ids) // sequences
+    by_sequence = ids.unflatten(0, sizes[::-1]).transpose(0, 1) if interleaved else ids.unflatten(0, sizes)
+    counts = histogram(by_sequence.flatten(1), experts)
+    return torch.cat([counts.sum(0, keepdim=True, dtype=torch.int32), counts])
 
 
 def gate_backward(
-    grad_weights: Tensor | None, grad_scores: Tensor | None, logits: Tensor, ids: Tensor, weighting: Weighting
+    grad_weights: Tensor | None,
+    grad_scores: Tensor | None,
+    logits: Tensor,
+    ids: Tensor,
+    counts: Tensor | None,
+    weighting: Weighting,
+    interleaved: bool,
+    losses: Losses,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """The gradient of the logits, [T, E] in their dtype."""
-    x = widen(logits)
+    """The gradient of the logits, [T, E] in `dtype`. With `counts`, that of the `losses` is added."""
+    x, real, ids = widen(logits), ids[:, :1] >= 0, ids.clamp(min=0)
     scores = score(x, weighting.scoring)
     grad = x.new_zeros(x.shape)
     if grad_weights is not None:
         grad.scatter_(1, ids, _weigh_backward(grad_weights.to(x.dtype), scores.gather(1, ids), weighting))
     if grad_scores is not None:
         grad += grad_scores
+    if counts is not None:
+        per_token = ids.shape[1] / counts[0].sum().to(x.dtype)
+        grad += _balancing_backward(scores, counts, interleaved, losses) * per_token
     if weighting.scoring == Scoring.SOFTMAX:
         grad = scores * (grad - (grad * scores).sum(1, keepdim=True))
     elif weighting.scoring == Scoring.SIGMOID:
         grad = grad * scores * torch.sigmoid(-x)
     elif weighting.scoring == Scoring.SQRT_SOFTPLUS:
         grad = grad * torch.where(scores == 0, 0, x.sigmoid() / (2 * scores))
-    return grad.to(logits.dtype).contiguous()
+    if counts is not None and losses.z:
+        grad += 2 * losses.z * per_token * x.logsumexp(1, keepdim=True) * x.softmax(1)
+    return grad.where(real, 0).to(dtype).contiguous()
+
+
+def _balancing_backward(scores: Tensor, counts: Tensor, interleaved: bool, losses: Losses) -> Tensor:
+    """The gradient in the scores, times the number of real tokens."""
+    (tokens, experts), sequences = scores.shape, len(counts) - 1
+    shares = counts.to(scores.dtype) / counts.sum(1, keepdim=True)
+    pulls = losses.batch * shares[0]
+    if sequences:
+        own, length = pulls + losses.sequence * shares[1:], tokens // sequences
+        pulls = own.repeat(length, 1) if interleaved else own.repeat_interleave(length, 0)
+    total = scores.sum(1, keepdim=True) + NORM_EPSILON
+    return (pulls - (pulls * scores).sum(1, keepdim=True) / total) * (experts / total)
 
 
 def score(logits: Tensor, scoring: int) -> Tensor:
