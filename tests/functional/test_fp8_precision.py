@@ -4,6 +4,7 @@ It only allows rounding: a GPU runs small calls in 16 bits. The CPU always round
 """
 
 import functools
+import os
 
 import pytest
 import torch
@@ -162,6 +163,17 @@ def test_outlier_channels_and_blocks_of_zeros(device, kind):
     for token, block in enumerate(layer["x"][10:13].unflatten(1, (3, 128)).unbind(1)):  # scales that are far apart
         block[token] *= 1e-20
     check(kind, layer, layer, grad)
+
+
+@pytest.mark.skipif("MEGABLOCKS_RECORDED_EXPERTS" not in os.environ, reason="see scripts/record_experts.py")
+@pytest.mark.parametrize("kind", ["cast", "frozen"])
+def test_a_published_models_weights_activations_and_gradients(device, kind):
+    layer = torch.load(os.environ["MEGABLOCKS_RECORDED_EXPERTS"], map_location=device)
+    grad, dense = layer.pop("grad"), dict(layer)
+    for name in WEIGHTS[:2] if kind == "frozen" else ():
+        layer[name] = functional.quantize_fp8(layer[name])
+        dense[name] = functional.dequantize_fp8(layer[name], torch.float64)
+    check(kind, layer, dense, grad)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

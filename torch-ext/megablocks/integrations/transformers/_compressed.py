@@ -63,8 +63,8 @@ class CompressedQuantizer(ExpertsQuantizer):
             raise ValueError("checkpoint: expected quantised experts that transformers stacks, got none")
 
         self.expanded: dict[str, nn.Parameter] = {}  # the other modules' dense weights, as yet without values
-        for key, (matrix, *_) in matrices.items():
-            name, _, parameter = key.rpartition(".")
+        for key, found in matrices.items():
+            matrix, (name, parameter) = found[0], key.rsplit(".", 1)
             if matrix.converter is not None or parameter != "weight":
                 raise ValueError(f"{matrix.key}: expected a quantised matrix of an expert or a whole module, got {key}")
             module = model.get_submodule(name)
@@ -130,7 +130,7 @@ def _matrices_by_parameter(model: Any, files: Sequence[str] | None) -> dict[str,
     transforms, parameters = get_model_conversion_mapping(model), model.state_dict()
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    by_pattern: dict[str | None, Any] = {pattern: each for each in converters for pattern in each.source_patterns}
     index, matrices = dict(_index(files)), collections.defaultdict(list)
     for key in (name.removesuffix("_scale") for name in index if name.endswith(".weight_scale")):
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, parameters)
@@ -195,7 +195,8 @@ class _Stack(loading.MergeModulelist):
 class _Unstack(loading.SplitModulelist):
     """transformers' own drops every dimension of size one, which scales have."""
 
-    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         first = next(iter(input_dict.values()))
         shape = (first[0] if isinstance(first, list) else first).shape[1:]
-        return {key: each.reshape(shape) for key, each in super().convert(input_dict, *args, **kwargs).items()}
+        split: Any = super().convert
+        return {key: each.reshape(shape) for key, each in split(input_dict, *args, **kwargs).items()}
