@@ -1,10 +1,12 @@
 """Whole models with `experts_implementation="megablocks"`, against transformers' own `eager` experts."""
 
+import copy
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import megablocks
 from megablocks.functional import ClampedSwiGLU, moe_experts
@@ -27,16 +29,53 @@ def registered():
     megablocks.integrations.transformers.register()
 
 
-# In bfloat16 a second layer's router would see rounding differences, and choose other experts.
-@pytest.mark.parametrize(("dtype", "layers", "tolerance"), [(torch.float32, 2, 1e-4), (torch.bfloat16, 1, 4e-2)])
-@pytest.mark.parametrize("name", MODELS)
-def test_logits_and_gradients(device, name, dtype, layers, tolerance):
-    model, tokens = small_model(name, device, dtype, layers), random_tokens(device, 40)
-    expected = logits_and_gradients(model, tokens)
+def on_our_experts(model, tokens):
     model.set_experts_implementation("megablocks")
     with runs_our_experts():
-        actual = logits_and_gradients(model, tokens)
-    assert_same_results(actual, expected, tolerance)
+        return logits_and_gradients(model, tokens)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_gradients(device, name):
+    model, tokens = small_model(name, device), random_tokens(device, 40)
+    expected = logits_and_gradients(model, tokens)
+    assert_same_results(on_our_experts(model, tokens), expected, 1e-4)
+
+
+class SameChoices(TorchFunctionMode):
+    """Each `topk` takes the indices that it took in the first run, so that no rounding chooses an expert."""
+
+    def __init__(self):
+        super().__init__()
+        self.choices = []
+
+    def __enter__(self):
+        self.calls = 0
+        return super().__enter__()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function not in (torch.topk, torch.Tensor.topk):
+            return result
+        if self.calls == len(self.choices):
+            self.choices.append(result.indices)
+        indices, self.calls = self.choices[self.calls], self.calls + 1
+        return torch.return_types.topk((args[0].gather(-1, indices), indices))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_bfloat16_is_within_eagers_bound_of_float32(device, name):
+    model, tokens = small_model(name, device, torch.bfloat16, 1), random_tokens(device, 40)
+    if name == "gpt_oss":  # at a clamp, a rounding decides whether a value gets a gradient at all
+        model.model.layers[0].mlp.experts.gate_up_proj_bias.data /= 8
+    routing = SameChoices()
+    with routing:
+        exact = logits_and_gradients(copy.deepcopy(model).float(), tokens)
+    for run in (logits_and_gradients, on_our_experts):
+        with routing:
+            results = run(model, tokens)
+        assert routing.calls and results["logits"].dtype == torch.bfloat16
+        assert_same_results({key: value.float() for key, value in results.items()}, exact, 4e-2)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
