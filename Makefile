@@ -32,8 +32,7 @@ CORE_TESTS := tests/test_custom_op.py tests/test_public_api.py \
 	tests/packaging/test_hub.py tests/packaging/test_other_gpus.py tests/packaging/test_peft.py
 
 # Of torchtitan's needs only those that its MoE layer imports. Megatron-Core is 0.21.0 from Python 3.12 on, else 0.16.1.
-FRAMEWORKS := "megatron-core<=0.21.0" spmd_types==0.3.1 torch_remat==0.2.2 attn-gym==0.0.17 torch_checkpointing==0.1.1 \
-	einops pyyaml
+FRAMEWORKS := "megatron-core<=0.21.0" spmd_types==0.3.1 torch_remat==0.2.2 torch_checkpointing==0.1.1 einops pyyaml
 
 IN_PLACE := PYTHONPATH=$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}
 
