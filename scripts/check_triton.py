@@ -65,27 +65,28 @@ def launches() -> dict[str, Callable[[], Any]]:
     rows, weight = torch.empty(1024, 1024, dtype=dtype), torch.zeros(2, 1024, 1024, dtype=dtype)
     offsets, gather = torch.empty(3, dtype=torch.int32), torch.empty(1024, dtype=torch.int32)
 
-    def weight_grad(columns: int, gather: torch.Tensor | None) -> Callable[[], Any]:
-        out = weight[:, :columns].mT
-        return partial(gemm.weight_grad_matmul, rows, rows[:, :columns], offsets, [out], gather=gather)
+    def weight_grad(columns: int, gather: torch.Tensor | None, add: bool = False) -> Callable[[], Any]:
+        out = (weight.float() if add else weight)[:, :columns].mT
+        return partial(gemm.weight_grad_matmul, rows, rows[:, :columns], offsets, [out], gather=gather, add=add)
 
-    def with_tf32() -> None:
+    def with_tf32(launch: Callable[[], Any]) -> None:
         with mock.patch.object(gemm, "dot_precision", lambda dtype: "tf32"):
-            step(weight.float(), torch.float32)["up"]()
+            launch()
 
-    adapted = step(weight, dtype, rank=16)
+    adapted, wide = step(weight, dtype, rank=16), step(weight.float(), torch.float32)
+    unaligned = step(weight.new_empty(2, 1024, 1025)[:, :, 1:], dtype)
     found = {
         **step(weight, dtype),
         "grad weight": weight_grad(1024, gather),
+        "grad weight, added": weight_grad(1024, gather, add=True),
         "grad weight, small": weight_grad(128, gather),
         "grad weight, narrow": weight_grad(16, None),
         "down, small": partial(gemm.matmul, rows[:, :256], [weight[:, :, :256]], offsets, rows),
         "down, narrow": partial(gemm.matmul, rows, [weight[:, :16]], offsets, rows[:, :16], gather=gather),
-        "down, unaligned": partial(gemm.matmul, rows[:, 1:], [weight[:, :, 1:]], offsets, rows),
-        "up, tf32": with_tf32,
-        "up, float32": step(weight.float(), torch.float32)["up"],
-        **{f"{name}, adapter": adapted[name] for name in ("up", "grad preact")},
     }
+    for name in ("up", "grad preact"):  # whose epilogues need the most registers
+        found[f"{name}, adapter"], found[f"{name}, unaligned"] = adapted[name], unaligned[name]
+        found[f"{name}, tf32"], found[f"{name}, float32"] = partial(with_tf32, wide[name]), wide[name]
     packed = {format: quantize(weight) for format, quantize in FORMATS.items()}
     for format in packed:
         products = step(packed[format], dtype)

@@ -86,9 +86,10 @@ TILES = {
 NARROW = Tiles(64, 64, 64, 4, 4)
 FEW_ROWS = Tiles(16, 64, 128, 4, 3)
 # Loads of single elements, and products without tensor cores, need more registers.
-TF32 = Tiles(128, 128, 32, 8, 3, pieces=2)
-UNALIGNED = Tiles(64, 64, 32, 4, 3)
-WITHOUT_TENSOR_CORES = Tiles(64, 64, 16, 4, 3)
+TF32 = Tiles(128, 128, 32, 8, 3, pieces=8)
+UNALIGNED = Tiles(64, 64, 32, 4, 3, pieces=4)
+WITHOUT_TENSOR_CORES = Tiles(64, 64, 16, 4, 3, pieces=4)
+FLOAT64 = Tiles(32, 32, 16, 4, 2)
 
 
 class Product(NamedTuple):
@@ -107,7 +108,9 @@ class Product(NamedTuple):
 
 def choose(product: Product) -> Tiles:
     """Only FEW_ROWS depends on the batch. No tile splits a reduction, so the order of a sum is always the same."""
-    if product.dtype.itemsize > 2:
+    if product.dtype == torch.float64:
+        return FLOAT64
+    if product.dtype == torch.float32:
         on_tensor_cores = product.vector > 1 and product.precision == "tf32" and product.format == "DENSE"
         return TF32 if on_tensor_cores else WITHOUT_TENSOR_CORES
     if product.vector == 1:

@@ -296,7 +296,11 @@ def weight_grad_kernel(
         total = _dot(a, b, total, PLAN)
 
     matrix, ends = expert_matrix(out, expert, PLAN.vector), (x_columns, y_columns)
-    m, n = x_column + tl.arange(0, PLAN.rows), y_column + tl.arange(0, PLAN.columns)
-    if ADD:
-        total += _load(matrix, m, n, ends, PLAN)
-    _store(matrix, m, n, ends, total, PLAN)
+    PIECES: tl.constexpr = 4 if ADD else 1  # a whole second tile would not fit the registers
+    PIECE: tl.constexpr = PLAN.columns // PIECES
+    m, pieces = x_column + tl.arange(0, PLAN.rows), _pieces(total, PIECES)
+    for i in tl.static_range(PIECES):
+        n, piece = y_column + i * PIECE + tl.arange(0, PIECE), pieces[i]
+        if ADD:
+            piece += _load(matrix, m, n, ends, PLAN)
+        _store(matrix, m, n, ends, piece, PLAN)
