@@ -21,7 +21,8 @@ __device__ __forceinline__ uint32_t largest_of(uint4 v) {
 struct Scale {
   float value, inverse;
 
-  __device__ explicit Scale(uint32_t largest) : value(fmaxf(__uint_as_float(largest) * (1.f / 448), FLT_MIN)) {
+  __device__ explicit Scale(uint32_t largest) {
+    value = fmaxf(__uint_as_float(largest) * (1.f / 448), FLT_MIN);
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
   }
 

@@ -8,6 +8,7 @@
 
 #include "grouped_gemm/reduction.cuh"
 #include "packed/scales.cuh"
+#include "ptx/mbarrier.cuh"
 
 namespace megablocks::fp8 {
 
@@ -22,7 +23,7 @@ class Reduction {
     const gemm::StepScales& s = problem_.scales;
     const gemm::Shape& shape = problem_.shape;
     if (follows_row()) {
-      const int warp = threadIdx.x / 32 - 4;
+      const int warp = ptx::thread_index() / 32 - 4;
       const int row = tile.m + max(min(gemm::kWarpRows * warp + lane(), tile.rows - 1), 0);
       first_ = (problem_.gather.rows ? __ldg(problem_.gather.rows + row) : row) * shape.steps;
     } else {
@@ -73,7 +74,7 @@ class Reduction {
     }
   };
 
-  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static int lane() { return ptx::thread_index() % 32; }
   __device__ static bool follows_row() { return lane() < 16; }
   __device__ ScaleType type() const { return follows_row() ? ScaleType::kFloat32 : problem_.scales.scaling.type; }
 

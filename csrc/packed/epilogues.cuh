@@ -28,15 +28,15 @@ class Epilogue {
   __device__ Epilogue(const Problem& problem, const Results& results, int strip)
       : r_(results), strip_(strip), strips_(problem.strips) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) chunks_[i] = problem.column_of(problem.half(strip, i)) / 8 + threadIdx.x % 4;
+    for (int i = 0; i < 2; ++i) chunks_[i] = problem.column_of(problem.half(strip, i)) / 8 + lane() % 4;
   }
 
   __device__ __forceinline__ Loaded load(int m) const {
     Loaded loaded;
     if (r_.row_weights) loaded.weight = r_.row_weights[m];
-    if (!kFlipped || r_.plain) return loaded;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
+      if (!kFlipped || r_.plain) break;
       loaded.preact[i][0] = __ldcs(r_.preact.at(m, preact_chunk(chunks_[i], 0)));
       if (gated()) loaded.preact[i][1] = __ldcs(r_.preact.at(m, preact_chunk(chunks_[i], 1)));
     }
@@ -74,42 +74,44 @@ class Epilogue {
   }
 
   __device__ void store_both(bool real, const gemm::Matrix& to, int m, uint4 a, uint4 b) const {
-    if (real) *to.at(m, chunks_[0]) = a, *to.at(m, chunks_[1]) = b;
+    gemm::store_if(real, to.at(m, chunks_[0]), a);
+    gemm::store_if(real, to.at(m, chunks_[1]), b);
   }
 
   __device__ __forceinline__ void activate(bool real, int m, uint4 a, uint4 b) const {
-    if (!real) return;
     if (!gated()) {
 #pragma unroll 1
       for (int i = 0; i < 2; ++i)
-        *r_.out.at(m, chunks_[0] + 4 * i) = gemm::activate_vector<bfloat16, false>(r_.activation, i ? b : a);
+        gemm::store_if(real, r_.out.at(m, chunks_[0] + 4 * i), gemm::activate_vector<bfloat16, false>(r_.activation, i ? b : a));
       return;
     }
     if (interleaved()) gemm::deinterleave(a, b);
     const uint4 v = gemm::activate_vector<bfloat16, true>(r_.activation, a, b);
-    if (interleaved()) *r_.out.half_at(m, chunks_[0]) = {v.x, v.y}, *r_.out.half_at(m, chunks_[1]) = {v.z, v.w};
-    else *r_.out.at(m, chunks_[0]) = v;
+    if (!interleaved()) return gemm::store_if(real, r_.out.at(m, chunks_[0]), v);
+    gemm::store_if(real, r_.out.half_at(m, chunks_[0]), uint2{v.x, v.y});
+    gemm::store_if(real, r_.out.half_at(m, chunks_[1]), uint2{v.z, v.w});
   }
 
-  __device__ __forceinline__ void differentiate(bool real, int m, uint4 a, uint4 b, const Loaded& loaded) const {
+  __device__ __forceinline__ void differentiate(bool real, int m, uint4 a, uint4 b, Loaded loaded) const {
     float sum = 0.f;
 #pragma unroll 1
     for (int i = 0; i < 2; ++i) {
       const int chunk = chunks_[0] + 4 * i;
-      uint4 gate = i ? loaded.preact[1][0] : loaded.preact[0][0], up = i ? loaded.preact[1][1] : loaded.preact[0][1];
+      uint4 &gate = loaded.preact[0][0], &up = loaded.preact[0][1];
       if (interleaved()) gemm::deinterleave(gate, up);
       const auto [weighted, dots] =
-          gated() ? gemm::differentiate_vector<bfloat16, true>(r_.activation, i ? b : a, loaded.weight, gate, up)
-                  : gemm::differentiate_vector<bfloat16, false>(r_.activation, i ? b : a, loaded.weight, gate, up);
+          gated() ? gemm::differentiate_vector<bfloat16, true>(r_.activation, a, loaded.weight, gate, up)
+                  : gemm::differentiate_vector<bfloat16, false>(r_.activation, a, loaded.weight, gate, up);
       if (interleaved()) gemm::interleave(gate, up);
       gemm::store_if(real, r_.out.at(m, chunk), weighted);
       gemm::store_if(real, r_.grad_preact.at(m, preact_chunk(chunk, 0)), gate);
       gemm::store_if(real && gated(), r_.grad_preact.at(m, preact_chunk(chunk, 1)), up);
       sum += dots.x + dots.y;
+      a = b, gate = loaded.preact[1][0], up = loaded.preact[1][1];
     }
     sum += __shfl_xor_sync(kFullWarp, sum, 1);
     sum += __shfl_xor_sync(kFullWarp, sum, 2);
-    if (real && threadIdx.x % 4 == 0) r_.partials[int64_t{m} * strips_ + strip_] = sum;
+    gemm::store_if(real && lane() % 4 == 0, r_.partials + int64_t{m} * strips_ + strip_, sum);
   }
 
   const Results& r_;

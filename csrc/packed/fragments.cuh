@@ -5,7 +5,6 @@
 // converts four, and the warp passes them round.
 #pragma once
 
-#include "grouped_gemm/drain.cuh"
 #include "packed/codecs.cuh"
 #include "packed/pipeline.cuh"
 
@@ -61,63 +60,79 @@ class Fragments {
     for (int i = 0; i < 2; ++i) factors_[i] = Codec::factors(type, fetched_[2 * i], fetched_[2 * i + 1]);
   }
 
-  // The first or the second block of the step at `k`.
-  __device__ __forceinline__ Block read(int slot, unsigned k, int block) const {
-    const uint32_t strip = address_of(shared().weights[slot][warp_ / 4]);
-    if constexpr (kFlipped) return read_flipped(strip, k, block);
-    const Factors both = from_lane(factors_[block], k / kStep, 4);
-    const uint32_t quarter = lane() % 4, chunk = (k % kDepth / 32 + block) << kBytes;
-    const auto of_column = [&](int i) {
-      const uint32_t address = (strip + gemm::swizzled(column() + i, 0)) ^ 16 * chunk;
-      const Factors factors = both.only(i);
-      const uint4 words = ptx::load_shared16(address);
-      if constexpr (kBytes) {
-        const uint4 more = ptx::load_shared16(address ^ 16);
-        const auto pair = [&](uint2 eight) { return Codec::pair(eight, 2 * quarter, 2 * quarter + 1, factors); };
-        return uint4{pair({words.x, words.y}), pair({words.z, words.w}), pair({more.x, more.y}), pair({more.z, more.w})};
-      } else {
-        return Codec::in_order(words, quarter, factors);
+  // A lane's share of a block, still packed.
+  struct Loaded {
+    uint4 words[kFlipped ? 1 : kBytes ? 4 : 2];
+    Factors factors[kFlipped ? 4 : 1];
+  };
+
+  // The block from input `k` on, of which only the last 8 bits matter.
+  __device__ __forceinline__ Loaded load(int slot, unsigned k) const {
+    const uint32_t first = first_ + slot * sizeof(Shared::weights[0]), block = k / 32 % 2;
+    const Factors early = factors_[0], late = factors_[1];
+    Loaded loaded;
+    if constexpr (kFlipped) {
+      loaded.words[0] = ptx::load_transposed(first + kLineBytes * (k % kDepth));
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        loaded.factors[i] = from_lane(k / kStep % 2 ? late : early, 16 * block + 4 * i + quarter_);
+    } else {
+#pragma unroll
+      for (int i = 0; i < (2 << kBytes); ++i) {
+        const uint32_t chunk = (k % kDepth / 32 << kBytes) + i / 2;
+        loaded.words[i] = ptx::load_shared16((first ^ 16 * (chunk ^ i % 2)) + 128 * (i % 2));
       }
+      loaded.factors[0] = from_lane(block ? late : early, k / kStep % 4, 4);
+    }
+    return loaded;
+  }
+
+  __device__ __forceinline__ Block unpack(const Loaded& loaded) const {
+    const auto of_column = [&](int c) -> uint4 {
+      const auto pair = [&](int i) {
+        if constexpr (kFlipped && kBytes) {
+          return Codec::pair({word_of(loaded.words[0], i), 0}, c, 2 + c, loaded.factors[i]);
+        } else if constexpr (kFlipped) {
+          const uint32_t codes = word_of(loaded.words[0], i) >> 8 * (warp_ % 2);
+          return c ? Codec::template pair<4>(codes & 0x00f000f0, loaded.factors[i])
+                   : Codec::pair(codes & 0x000f000f, loaded.factors[i]);
+        } else if constexpr (kBytes) {
+          const uint4& words = loaded.words[i / 2 * 2 + c];
+          const uint2 eight = i % 2 ? uint2{words.z, words.w} : uint2{words.x, words.y};
+          return Codec::pair(eight, 2 * quarter_, 2 * quarter_ + 1, loaded.factors[0].only(c));
+        }
+      };
+      if constexpr (kFlipped || kBytes) return {pair(0), pair(1), pair(2), pair(3)};
+      else return Codec::in_order(loaded.words[c], quarter_, loaded.factors[0].only(c));
     };
     return {of_column(0), of_column(1)};
   }
 
  private:
+  static constexpr int kLineBytes = kFlipped ? kStripBytes / kDepth : 128;  // and the width of the swizzle
+
   __device__ __forceinline__ static Factors from_lane(Factors factors, int source, int width = kWarpSize) {
     return factors.each([&](Pair term) { return as_pair(__shfl_sync(kFullWarp, as_bits(term), source, width)); });
   }
 
-  // A transposing load gives a lane 16 bits of each of its two inputs: two columns, or four that two warps share.
-  __device__ __forceinline__ Block read_flipped(uint32_t strip, unsigned k, int block) const {
-    constexpr int kLineBytes = kStripBytes / kDepth;  // and the width of the swizzle
-    const int chunk = (kBytes ? warp_ % 4 : warp_ % 4 / 2) ^ lane() * kLineBytes / 128 % (kLineBytes / 16);
-    const uint4 words = ptx::load_transposed(strip + kLineBytes * (k % kDepth + 32 * block + lane()) + 16 * chunk);
-    const Factors of_step = k / kStep % 2 ? factors_[1] : factors_[0];
-    uint32_t pairs[2][4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Factors factors = from_lane(of_step, 16 * block + 4 * i + lane() % 4);
-      if constexpr (kBytes) {
-        for (int c = 0; c < 2; ++c) pairs[c][i] = Codec::pair({word_of(words, i), 0}, c, 2 + c, factors);
-      } else {
-        const uint32_t codes = word_of(words, i) >> 8 * (warp_ % 2);
-        pairs[0][i] = Codec::pair(codes & 0x000f000f, factors);
-        pairs[1][i] = Codec::template pair<4>(codes & 0x00f000f0, factors);
-      }
-    }
-    return {{pairs[0][0], pairs[0][1], pairs[0][2], pairs[0][3]}, {pairs[1][0], pairs[1][1], pairs[1][2], pairs[1][3]}};
+  // Where a lane's loads start in a strip. If flipped it names a line for a transposing load, and gets 16 bits of each
+  // of its two inputs: two columns, or four that two warps share.
+  __device__ uint32_t first_offset() const {
+    const int line = kFlipped ? lane() : column(), chunk = !kFlipped ? 0 : kBytes ? warp_ % 4 : warp_ % 4 / 2;
+    return kLineBytes * line + 16 * (chunk ^ line * kLineBytes / 128 % (kLineBytes / 16));
   }
 
   const Problem& problem_;
   const int warp_;
+  const uint32_t quarter_ = lane() % 4, first_ = address_of(shared().weights[0][warp_ / 4]) + first_offset();
   uint32_t fetched_[4];
   Factors factors_[2];
 };
 
 // 16 inputs of the extra steps, for the two columns from `column` on. Past the rank they are zeros.
 __device__ __forceinline__ uint4 extra_fragment(const Problem& problem, int expert, int column, int k) {
-  const auto [of_expert, of_column, of_input] = problem.factor_strides;
-  const uint16_t* const first = problem.factor + expert * of_expert + column * of_column;
+  const int64_t of_column = problem.factor_strides[1], of_input = problem.factor_strides[2];
+  const uint16_t* const first = problem.factor + expert * problem.factor_strides[0] + column * of_column;
   const auto pair = [&](int i) {
     const int input = k + 8 * (i / 2) + 2 * (lane() % 4);
     const uint16_t* const low = first + i % 2 * of_column + input * of_input;

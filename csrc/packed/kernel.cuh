@@ -47,32 +47,32 @@ class Consumer {
   }
 
  private:
-  __device__ bool ends_stage(int k) const { return k % Fragments::kDepth == 0 || k == problem_.weights.inputs; }
-
   // The last tile along the columns may have no strip for this warpgroup.
   __device__ void stand_by() {
     for (int part = 0; part < problem_.joined_parts(); ++part) {
       for (int k = kStep; k <= problem_.weights.inputs; k += kStep) {
         rows_.wait_until_full(), rows_.release();
-        if (ends_stage(k)) weights_.wait_until_full(), weights_.release();
+        if (k % Fragments::kDepth == 0 || k == problem_.weights.inputs) weights_.wait_until_full(), weights_.release();
       }
     }
     for (int k = 0; k < problem_.rank; k += kStep) rows_.wait_until_full(), rows_.release();
   }
 
-  // The descriptor of the next step's rows. They came by cp.async, which wgmma sees only after a fence.
+  // The descriptor of the next step's rows.
   __device__ __forceinline__ uint64_t await_rows() const {
     rows_.wait_until_full();
-    ptx::fence_async_proxy();
     return ptx::matrix_descriptor(address_of(shared().rows[rows_.slot()]), 0);
   }
 
-  __device__ __forceinline__ void await_weights(const Tile& tile, int part, unsigned k) {
-    if (k % Fragments::kSpan == 0) {
+  // The first block of the step at `round + within`.
+  __device__ __forceinline__ auto begin_step(const Tile& tile, int part, int round, unsigned within) {
+    if (within % Fragments::kSpan == 0) {
+      const int next = round + within + Fragments::kSpan;
       fragments_.turn();
-      if (k + Fragments::kSpan < problem_.weights.inputs) fragments_.fetch(tile, part, k + Fragments::kSpan);
+      if (next < problem_.weights.inputs) fragments_.fetch(tile, part, next);
     }
-    if (k % Fragments::kDepth == 0) weights_.wait_until_full();
+    if (within % Fragments::kDepth == 0) weights_.wait_until_full();
+    return fragments_.load(weights_.slot(), within);
   }
 
   template <int kUsed>
@@ -115,21 +115,28 @@ class Consumer {
       ptx::wgmma_commit();
     };
     if (part) fragments_.fetch(tile, part, 0);
-    await_weights(tile, part, 0);
-    Block even = fragments_.read(weights_.slot(), 0, 0);
+    Block even = fragments_.unpack(begin_step(tile, part, 0, 0));
+    // Stages and spans divide a round. With few rows the instructions are the limit, and unrolling saves a quarter.
+    constexpr int kRound = 256, kUnrolled = kRows <= 2 * kChunk ? kRound / kStep : 1;
+    const int inputs = problem_.weights.inputs;
 #pragma unroll 1
-    for (int k = 0; k < problem_.weights.inputs;) {
-      const uint64_t rows = await_rows();
-      add(even, rows);
-      add(fragments_.read(weights_.slot(), k, 1), rows + 4);
-      if (ends_stage(k += kStep)) weights_.release();
-      if (k < problem_.weights.inputs) {
-        await_weights(tile, part, k);
-        ptx::wgmma_wait<1>();
-        even = fragments_.read(weights_.slot(), k, 0);
+    for (int round = 0; round < inputs; round += kRound) {
+#pragma unroll kUnrolled
+      for (int within = 0; within < kRound; within += kStep) {
+        if (round + within >= inputs) break;
+        const bool last = round + within + kStep == inputs;
+        const uint64_t rows = await_rows();
+        add(even, rows);
+        add(fragments_.unpack(fragments_.load(weights_.slot(), within & -kStep | 32)), rows + 4);
+        if (last || (within + kStep) % Fragments::kDepth == 0) weights_.release();
+        if (!last) {
+          const auto next = begin_step(tile, part, round, (within + kStep) & -kStep);
+          ptx::wgmma_wait<1>();
+          even = fragments_.unpack(next);
+        }
+        ptx::wgmma_wait<0>();
+        rows_.release();
       }
-      ptx::wgmma_wait<0>();
-      rows_.release();
     }
   }
 
@@ -152,19 +159,20 @@ class Consumer {
 
   // A lane has columns and memory has rows, so each chunk turns round in shared memory.
   __device__ __forceinline__ void store(const Tile& tile, Pairs& pairs) {
-    const int group = warp_ / 4, own_row = threadIdx.x % 128 / 4;
+    const int group = warp_ / 4, own_row = ptx::thread_index() % 128 / 4, quarter = lane() % 4, word = fragments_.column() / 2;
     const Epilogue<kFlipped> epilogue(problem_, results_, tile.strip + group);
     const auto load = [&](int row) { return epilogue.load(tile.m + min(row, tile.rows - 1)); };
     auto loaded = load(own_row);
 #pragma unroll 1
-    for (int row = own_row;; row += kChunk) {
+    for (int first = 0;; first += kChunk) {
+      const int row = first + own_row;
       auto& chunk = shared().results[group][turn_ ^= 1];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) chunk[i / 2 * 8 + lane() % 4 * 2 + i % 2][fragments_.column() / 2] = pairs[i];
+      for (int i = 0; i < 8; ++i) chunk[i / 2 * 8 + 2 * quarter + i % 2][word] = pairs[i];
       // The warpgroup has written this buffer, and has read the other one, which it writes next.
       ptx::named_sync(1 + group, 128);
-      const uint32_t vectors = address_of(chunk[own_row] + 4 * (lane() % 4));
-      const bool last = row - own_row + kChunk >= tile.rows;
+      const uint32_t vectors = address_of(chunk[own_row] + 4 * quarter);
+      const bool last = first + kChunk >= tile.rows;
       const auto current = loaded;
       if (!last) loaded = load(row + kChunk);
       epilogue.store(row < tile.rows, tile.m + row, ptx::load_shared16(vectors), ptx::load_shared16(vectors + 64), current);
@@ -191,7 +199,8 @@ __global__ __launch_bounds__(kThreads, 1) void packed_gemm_kernel(const __grid_c
   if (i < kStages) {
     ptx::init_barrier(address_of(shared().of_weights.full + i), 1);
     ptx::init_barrier(address_of(shared().of_weights.empty + i), 4 * problem.width);
-    ptx::init_barrier(address_of(shared().of_rows.full + i), kRowLoaders);
+    ptx::init_barrier(address_of(shared().of_rows.full + i), 1);
+    ptx::init_barrier(address_of(shared().landed + i), kRowLoaders);
     ptx::init_barrier(address_of(shared().of_rows.empty + i), 4 * problem.width);
     ptx::publish_barriers();
   }
@@ -203,7 +212,8 @@ __global__ __launch_bounds__(kThreads, 1) void packed_gemm_kernel(const __grid_c
   if (warp < 4) {
     ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) load_weights<kFormat, kFlipped>(problem);
-    else load_rows(problem, threadIdx.x - kWarpSize);
+    else if (warp > 1) load_rows(problem, threadIdx.x % kRowLoaders);
+    else fence_rows(problem);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     if (warp / 4 <= problem.width) Consumer<kFormat, kFlipped>(problem, results, warp - 4).run();

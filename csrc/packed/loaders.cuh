@@ -1,4 +1,5 @@
-// The four warps that feed the packed GEMM: one finds the tiles and loads their weights, and three gather the rows.
+// The four warps that feed the packed GEMM: one finds the tiles and loads their weights, two gather the rows, and one
+// hands those on.
 #pragma once
 
 #include "grouped_gemm/drain.cuh"
@@ -80,7 +81,7 @@ __device__ void load_weights(const Problem& problem) {
   mailbox.post({-1});
 }
 
-// Eight threads copy a line, so each serves every twelfth. The lines past a tile's last keep whatever they held, which
+// Eight threads copy a line, so each serves every eighth. The lines past a tile's last keep whatever they held, which
 // only spoils results that are not stored.
 __device__ inline void load_rows(const Problem& problem, int thread) {
   constexpr int kStride = kRowLoaders / 8, kLines = kTileRows / kStride;
@@ -89,23 +90,26 @@ __device__ inline void load_rows(const Problem& problem, int thread) {
   RowsRing ring;
   for (Tile tile; (tile = mailbox.receive()).expert >= 0;) {
     const auto copy = [&](const gemm::Matrix& source, const int* gather, int columns) {
-      uint32_t starts[kLines];  // of this thread's lines, in chunks
+      uint32_t starts[kLines];  // of this thread's lines, in chunks. Each of a line's eight threads looks up three
 #pragma unroll
-      for (int i = 0; i < kLines; ++i) {
-        const int row = tile.m + min(first_line + kStride * i, tile.rows - 1);
-        starts[i] = (gather ? gather[row] : row) * source.pitch;
+      for (int j = 0; j < kLines; j += 8) {
+        const int row = tile.m + min(first_line + kStride * (j + chunk), tile.rows - 1);
+        starts[j] = (gather ? gather[row] : row) * source.pitch;
       }
+#pragma unroll
+      for (int i = kLines - 1; i >= 0; --i) starts[i] = __shfl_sync(kFullWarp, starts[i / 8 * 8], i % 8, 8);
 #pragma unroll 1
-      for (int column = chunk; column - chunk < columns / 8; column += kStep / 8, ++ring) {
+      for (int k = 0; k < columns; k += kStep, ++ring) {
+        const int column = k / 8 + chunk;
         const uint32_t stage = address_of(shared().rows[ring.slot()]);
         ring.wait_until_empty();
 #pragma unroll
         for (int i = 0; i < kLines; ++i) {
-          if (kStride * i >= tile.rows) break;
-          const uint32_t line = stage + gemm::swizzled(first_line + kStride * (i % 2), chunk) + 256 * kStride * (i / 2);
-          ptx::cp_async(line, source.data + (starts[i] + column), column >= columns / 8);
+          if (i % 2 == 0 && kStride * i >= tile.rows) break;
+          const uint32_t line = stage + gemm::swizzled(first_line, chunk) + 128 * kStride * i;
+          ptx::cp_async(line, source.data + column + starts[i], column >= columns / 8);
         }
-        ptx::arrive_after_cp_async(ring.full());
+        ptx::arrive_after_cp_async(address_of(shared().landed + ring.slot()));
       }
     };
 #pragma unroll 1
@@ -116,6 +120,20 @@ __device__ inline void load_rows(const Problem& problem, int thread) {
   }
   ptx::commit_cp_async();
   ptx::wait_for_cp_async<0>();
+}
+
+// wgmma sees what cp.async wrote only after a fence, and a fence waits for all of its thread's loads: so
+// neither the loaders nor the consumers can afford it.
+__device__ inline void fence_rows(const Problem& problem) {
+  Mailbox mailbox;
+  RowsRing ring;
+  while (mailbox.receive().expert >= 0) {
+    for (int step = 0; step < problem.steps(); ++step, ++ring) {
+      ptx::wait(address_of(shared().landed + ring.slot()), ring.parity());
+      ptx::fence_async_proxy();
+      if (ptx::elect_one()) ptx::arrive(ring.full());
+    }
+  }
 }
 
 }  // namespace megablocks::packed

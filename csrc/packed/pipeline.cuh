@@ -15,7 +15,7 @@ namespace megablocks::packed {
 inline constexpr int kStrip = 64, kStrips = 3, kStripBytes = 8192;
 inline constexpr int kChunk = 32, kChunks = 6, kTileRows = kChunk * kChunks;
 inline constexpr int kStep = 64, kStages = 4;
-inline constexpr int kRowLoaders = 96;  // threads
+inline constexpr int kRowLoaders = 64;  // threads
 
 // The inputs in a stage of the weights.
 constexpr int depth_of(Format format) { return 8 * kStripBytes / kStrip / bits_of(format); }
@@ -50,6 +50,7 @@ struct Problem {
   __device__ Half half(int strip, int side) const {
     return paired ? Half{side, kStrip / 2 * strip} : Half{0, kStrip * strip + kStrip / 2 * side};
   }
+  __device__ int steps() const { return joined_parts() * weights.inputs / kStep + ceil_div(rank, kStep); }
   __device__ int column_of(Half half) const { return half.part * weights.outputs + half.output; }
 };
 
@@ -65,6 +66,7 @@ struct Shared {
   struct Barriers {
     uint64_t full[kStages], empty[kStages];
   } of_weights, of_rows;
+  uint64_t landed[kStages];  // the rows' copies, before they are fenced
   uint64_t posted[kLetters];
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
@@ -75,13 +77,14 @@ __device__ __forceinline__ Shared& shared() {
 }
 
 __device__ __forceinline__ uint32_t address_of(const void* in_shared) { return __cvta_generic_to_shared(in_shared); }
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ int lane() { return ptx::thread_index() % kWarpSize; }
 
 // One warp's place in a ring of stages.
 template <Shared::Barriers Shared::*kBarriers>
 class Ring {
  public:
   __device__ int slot() const { return count_ % kStages; }
+  __device__ uint32_t parity() const { return count_ / kStages % 2; }
   __device__ uint32_t full() const { return address_of((shared().*kBarriers).full + slot()); }
   __device__ void wait_until_full() const { ptx::wait(full(), parity()); }
   __device__ void wait_until_empty() const { ptx::wait(empty(), parity() ^ 1); }
@@ -89,13 +92,12 @@ class Ring {
 
   // Moves on too.
   __device__ void release() {
-    if (lane() == 0) ptx::arrive(empty());
+    if (ptx::elect_one()) ptx::arrive(empty());
     ++count_;
   }
 
  private:
   __device__ uint32_t empty() const { return address_of((shared().*kBarriers).empty + slot()); }
-  __device__ uint32_t parity() const { return count_ / kStages % 2; }
 
   uint32_t count_ = 0;
 };
@@ -113,7 +115,10 @@ class Mailbox {
   __device__ Tile receive() {
     const int slot = count_ % kLetters;
     ptx::wait(address_of(shared().posted + slot), count_++ / kLetters % 2);
-    return shared().letters[slot];
+    // The shuffles tell the compiler that what follows is uniform.
+    const Tile tile = shared().letters[slot];
+    const auto uniform = [](int value) { return __shfl_sync(kFullWarp, value, 0); };
+    return {uniform(tile.expert), uniform(tile.strip), uniform(tile.m), uniform(tile.rows)};
   }
 
  private:

@@ -48,7 +48,7 @@ void multiply(const Product& product, const Weights& weights, bool paired, const
                         {factor.expert_stride, by_column ? 1 : factor.pitch, by_column ? factor.pitch : 1}};
   visit_packed(weights.format, [&](auto format) {
     launch(weights.flipped ? packed_gemm_kernel<format, true> : packed_gemm_kernel<format, false>,
-           {unsigned(sm_budget()), kThreads, sizeof(Shared), stream, Start::kEarly}, problem, results);
+           {unsigned(sm_budget()), kThreads, sizeof(Shared), product.stream, Start::kEarly}, problem, results);
   });
 }
 

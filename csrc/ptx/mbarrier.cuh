@@ -11,6 +11,13 @@ __device__ __forceinline__ uint32_t cluster_rank() {
   return rank;
 }
 
+// threadIdx.x, read anew. Where registers are scarce, this keeps the compiler from holding all that depends on it.
+__device__ __forceinline__ unsigned thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // True in one lane of a converged warp. Unlike a test of the lane, it tells the compiler that the branch is uniform.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
