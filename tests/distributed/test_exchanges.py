@@ -1,7 +1,6 @@
 """Both exchanges against the float64 mathematics of the whole layer: over gloo, and over NCCL on one shared GPU."""
 
 import copy
-import dataclasses
 import functools
 import random
 from unittest import mock
@@ -15,7 +14,10 @@ from hypothesis import strategies as st
 from benchmarks._formula import routed_experts
 from benchmarks._mirror import mirrored_ranks
 from megablocks import dMoE, functional
-from megablocks.functional import AccumulatedWeight, _expert_ops, _expert_parallel, sharded_experts
+from megablocks.backend import passes
+from megablocks.backend.operands import Wanted
+from megablocks.backend.reference.fp8_gemm import rounded
+from megablocks.functional import AccumulatedWeight, LoRAWeight, sharded_experts
 from megablocks.functional._exchanges import Sharding, _ranks_of_tokens
 from tests.checks import assert_rows_close
 from tests.distributed.test_expert_parallel import my_shard, twins
@@ -24,6 +26,7 @@ from tests.layers.reference import assert_steps_close, build, clear_losses, refe
 
 H, F = 128, 128
 EVEN, UNEVEN, NONE = (96, 96, 96, 96), (150, 0, 37, 64), (0, 0, 0, 0)
+FP8 = dict(precision="fp8")
 each_exchange = pytest.mark.parametrize("exchange", ["all_to_all", "all_gather"])
 
 
@@ -177,38 +180,70 @@ def test_other_weights(any_pair, exchange, kind):
     any_pair.run(other_weights, exchange, kind)
 
 
-@dataclasses.dataclass(frozen=True)
-class Adapted:
-    base: object
-    factor: torch.Tensor
-    scale: float = 1.0
-
-
-def passes_weights_and_options_on():
-    problem, seen = Problem(), {}
-    x, weights, w_up, w_down, factor, _ = problem.leaves().values()
-    w_up, w_down = Adapted(functional.quantize_fp8(w_up.detach()), factor), w_down.detach()
-
-    def moe_experts(rows, ids, weights, *experts, **options):
-        seen.update(options, experts=experts)
-        return rows
-
-    with mock.patch.object(_expert_parallel, "moe_experts", moe_experts):
-        problem.run("all_to_all", x, weights, w_up=w_up, w_down=w_down, precision="fp8")
-    assert seen["experts"][0] is w_up and seen["experts"][1] is w_down and seen["precision"] == "fp8"
-    assert seen["max_rows"] == (problem.ids.div(4, rounding_mode="floor") == dist.get_rank()).sum()
+def adapters_on_a_packed_base(exchange):
+    """The factors alone need a gradient."""
+    problem, factors = Problem(UNEVEN), {}
+    leaves = {name: leaf.detach() for name, leaf in problem.leaves().items()}
+    for name in ("w_up", "w_down"):
+        base, (experts, outputs, _) = problem.whole[name], problem.whole[name].shape
+        a, b = (torch.randn(experts, *shape).to(base) / 8 for shape in ((8, H), (outputs, 8)))
+        exact = [each.double().requires_grad_() for each in (a, b)]
+        factors[name] = [mine(each).clone().requires_grad_() for each in (a, b)], exact
+        leaves[name] = LoRAWeight(functional.quantize_int4(leaves[name]), *factors[name][0], 0.5)
+        base = functional.dequantize_int4(functional.quantize_int4(base), torch.float64)
+        problem.whole[name] = base + 0.5 * exact[1] @ exact[0]
+    out = problem.step(functools.partial(problem.run, exchange), leaves)["out"]
+    x, weights, w_up, w_down, up_bias, down_bias = (tensor.double() for tensor in problem.whole.values())
+    expected = routed_experts(x, problem.ids, weights, w_up, w_down, up_bias=up_bias, down_bias=down_bias)
+    expected.backward(problem.grad.double())
+    assert_rows_close(out, expected[problem.tokens], problem.tolerance)
+    for ours, exact in factors.values():
+        for factor, wanted in zip(ours, exact):
+            assert_rows_close(factor.grad.flatten(1), mine(wanted.grad).flatten(1), problem.tolerance)
     with pytest.raises(TypeError, match="colour"):
-        problem.run("all_to_all", **problem.leaves(), colour=1)
+        problem.run(exchange, **leaves, colour=1)
 
 
-def test_passes_weights_and_options_on(worlds):
-    worlds[2].run(passes_weights_and_options_on)
+@each_exchange
+def test_adapters_on_a_packed_base(any_pair, exchange):
+    any_pair.run(adapters_on_a_packed_base, exchange)
+
+
+def assert_near(actual, expected, tolerance, name):
+    """For FP8, whose error in a single row may be twice that in the whole."""
+    assert (actual - expected).norm() <= tolerance * expected.norm(), name
+
+
+def tokens_travel_as_fp8(exchange, tokens, casts):
+    """It is `moe_experts` on tokens that went through the recipe's cast."""
+    problem = Problem(tokens)
+    whole, leaves = {name: t.clone().requires_grad_() for name, t in problem.whole.items()}, problem.leaves()
+    whole["x"] = rounded(problem.whole["x"], 1).to(problem.grad.dtype).requires_grad_()
+
+    def cast(tensors):
+        weights = ("w_up", "w_down") if casts else ()
+        return {**tensors, **{name: functional.quantize_fp8(tensors[name], trainable=True) for name in weights}}
+
+    problem.run(exchange, **cast(leaves), **FP8).backward(problem.grad[problem.tokens])
+    x, weights, w_up, w_down, up_bias, down_bias = cast(whole).values()
+    out = functional.moe_experts(x, problem.ids, weights, w_up, w_down, up_bias=up_bias, down_bias=down_bias, **FP8)
+    out.backward(problem.grad)
+    tolerance = 1e-4 if rank_device() == "cpu" else 0.1 if casts else 1e-2  # a rank's rows choose its kernels
+    assert_near(problem.run(exchange, **cast(leaves), **FP8), out[problem.tokens], tolerance, "out")
+    for name, leaf in leaves.items():
+        assert_near(leaf.grad, problem.share(name, whole[name].grad), tolerance, name)
+
+
+@pytest.mark.parametrize(("tokens", "casts"), [(UNEVEN, False), (EVEN, True)])
+@each_exchange
+def test_tokens_travel_as_fp8(any_pair, exchange, tokens, casts):
+    any_pair.run(tokens_travel_as_fp8, exchange, tokens, casts)
 
 
 def work_beside_traffic():
     """The shared expert lies between sending and waiting, and so does the up projection's gradient."""
     (_, layer), events = layers("all_to_all", shared_expert=True), []
-    send, backward = dist.all_to_all_single, _expert_ops._backward
+    send, backward = dist.all_to_all_single, passes.backward
 
     def logged_send(out, rows, *sizes, async_op=False, **options):
         work = send(out, rows, *sizes, async_op=async_op, **options)
@@ -217,13 +252,13 @@ def work_beside_traffic():
         events.append("send")
         return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
 
-    def logged_backward(arguments, grad, preact, wanted):
-        events.extend(["grad w_up"] * (preact is None and wanted.weight))
-        return backward(arguments, grad, preact, wanted)
+    def logged_backward(operands, grad, preact, thin, wanted):
+        events.extend(["grad w_up"] * (preact is None and Wanted(*wanted).weight))
+        return backward(operands, grad, preact, thin, wanted)
 
     layer.shared_expert.register_forward_hook(lambda *_: events.append("shared"))
     sending = mock.patch.object(dist, "all_to_all_single", logged_send)
-    with sending, mock.patch.object(_expert_ops, "_backward", logged_backward):
+    with sending, mock.patch.object(passes, "backward", logged_backward):
         step(layer, *torch.randn(2, 9, H))
     assert events == ["send", "shared", "wait", "send", "grad w_up", "wait"]
 
@@ -241,7 +276,7 @@ def ranks_disagree():
         ids = torch.tensor([0, experts]).repeat(tokens, top_k)[:, :top_k]
         return sharded_experts(x, ids, weights, w_up, w_down, exchange=exchange, **options)
 
-    for difference in (dict(hidden=16), dict(top_k=3), dict(experts=4), dict(dtype=torch.bfloat16)):
+    for difference in (dict(hidden=16), dict(top_k=3), dict(experts=4), dict(dtype=torch.bfloat16), FP8):
         with pytest.raises(ValueError, match=rf"the same H, K, number of experts and dtype.*ranks \[{1 - rank}\]"):
             run("all_to_all", **difference if rank else {})
         with pytest.raises(RuntimeError, match="expected the same number of tokens"):
@@ -302,8 +337,15 @@ def test_bytes_handed_to_the_collectives(ranks, rows):
     assert sum(sent) == 4 * (pairs * (4 * hidden + 3 * top_k) + 3 * ranks)
 
 
-def replays_from_a_graph():
-    _, layer = layers("all_gather", moe_num_experts=8, moe_loss_weight=0, expert_parallel_max_load=1.5)
+def test_fp8_halves_the_bytes_of_the_input():
+    x, w_up, w_down = (torch.randn(shape).bfloat16() for shape in [(8, 512), (1, 2, 512), (1, 512, 1)])
+    with mirrored_ranks(2, 2) as sent:
+        sharded_experts(x, torch.ones(8, 1, dtype=torch.int64), torch.ones(8, 1), w_up, w_down, **FP8)
+    assert sent[1] == 8 * (512 + 4 * 4) and sent[-1] == x.nbytes
+
+
+def replays_from_a_graph(**fields):
+    _, layer = layers("all_gather", moe_num_experts=8, moe_loss_weight=0, expert_parallel_max_load=1.5, **fields)
     torch.manual_seed(dist.get_rank())
     batches = torch.randn(3, 2, 96, H, device="cuda").bfloat16()
     eager = copy.deepcopy(layer)
@@ -326,6 +368,7 @@ def replays_from_a_graph():
 @pytest.mark.gpu
 def test_the_all_gather_layer_replays_from_a_graph(worlds):
     worlds["nccl", 2].run(replays_from_a_graph)
+    worlds["nccl", 2].run(replays_from_a_graph, **FP8)
 
 
 def compiles_whole():
@@ -334,6 +377,8 @@ def compiles_whole():
     layer_matches("all_gather", (96, 80), whole_graph, expert_parallel_max_load=2, shared_expert=True)
     problem = Problem()
     problem.check(problem.step(whole_graph(functools.partial(problem.run, "all_gather")), problem.leaves()))
+    in_fp8 = functools.partial(problem.run, "all_gather", **FP8)
+    assert_steps_close(*(problem.step(run, problem.leaves()) for run in (whole_graph(in_fp8), in_fp8)), 1e-2)
 
 
 def test_the_all_gather_exchange_compiles_whole(any_pair):

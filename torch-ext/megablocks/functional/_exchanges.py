@@ -115,7 +115,9 @@ class AllToAll(Exchange):
     The GPU idles from that wait until the next launch, so all that can be done before it is.
     """
 
-    def __init__(self, x: Tensor, ids: Tensor, routing: Tensor, experts: int, group: Any, needs: Needs) -> None:
+    def __init__(
+        self, x: Tensor, ids: Tensor, routing: Tensor, experts: int, group: Any, needs: Needs, fp8: bool
+    ) -> None:
         sharding, device = Sharding.of_group(experts, group), x.device
         (degree, copies, rank), ranks = sharding, sharding.ranks
         self.group, self.counts = group, dispatch.implementation("primitives", device).histogram(ids.flatten(), experts)
@@ -128,7 +130,7 @@ class AllToAll(Exchange):
         self.routing = routing.index_select(0, row_tokens)
 
         # To each rank: its rows, its slots, and what all must know of this one, with a bit for each of four flags.
-        digest = _digest(x.shape[1], ids.shape[1], experts, COMPUTE_DTYPES.index(x.dtype))
+        digest = _digest(x.shape[1], ids.shape[1], experts, COMPUTE_DTYPES.index(x.dtype), int(fp8))
         flags = needs.x + 2 * needs.weights + 4 * needs.experts + 8 * (not torch.is_grad_enabled())
         messages = offsets.new_full((2, ranks, 3), 16 * digest + flags)
         torch.sub(offsets[1:], offsets[:-1], out=messages[0, :, 0])
@@ -145,7 +147,8 @@ class AllToAll(Exchange):
             if others := [other for other, each in enumerate(about) if each // 16 != digest]:
                 raise ValueError(
                     f"expected the same H, K, number of experts and dtype on every rank, got {x.shape[1]}, "
-                    f"{ids.shape[1]}, {experts} and {x.dtype} on rank {rank}, and something else on ranks {others}"
+                    f"{ids.shape[1]}, {experts} and {x.dtype}{' sent as FP8' if fp8 else ''} on rank {rank}, "
+                    f"and something else on ranks {others}"
                 )
             self.needs = Needs(*[any(each & bit for each in about) for bit in (1, 2, 4)])
             self.absent = [other for other, each in enumerate(about) if each & 8]
@@ -195,7 +198,9 @@ def _digest(*sizes: int) -> int:
 class AllGather(Exchange):
     """Every rank gets every token, and the collective that brings the rows back sums them. No shape depends on data."""
 
-    def __init__(self, x: Tensor, ids: Tensor, routing: Tensor, experts: int, group: Any, needs: Needs) -> None:
+    def __init__(
+        self, x: Tensor, ids: Tensor, routing: Tensor, experts: int, group: Any, needs: Needs, fp8: bool
+    ) -> None:
         self.group, self.ranks, self.routing = group, Sharding.of_group(experts, group).ranks, routing
         # The host cannot learn what other ranks need, so both gradients travel. A compiler drops those without a use.
         recording = torch.is_grad_enabled()
@@ -203,11 +208,11 @@ class AllGather(Exchange):
 
         # A collective whose sizes differ hangs or gives garbage. One number, of the same size everywhere, goes first.
         kind = 4 * COMPUTE_DTYPES.index(x.dtype) + 2 * int(self.needs.x) + int(self.needs.weights)
-        mine = ids.new_full((1, 1), _digest(kind, experts, ids.shape[1], *x.shape), dtype=torch.int32)
+        mine = ids.new_full((1, 1), _digest(kind, int(fp8), experts, ids.shape[1], *x.shape), dtype=torch.int32)
         torch._assert_async(
             (self.to_experts(mine).wait() == mine).all(),
-            "exchange all_gather: expected the same number of tokens (or of max_tokens), H, K, experts, dtype "
-            "and need for gradients on every rank",
+            "exchange all_gather: expected the same number of tokens (or of max_tokens), H, K, experts, dtype, "
+            "precision and need for gradients on every rank",
         )
 
     def send_routing(self, async_op: bool) -> Transfer:

@@ -95,3 +95,8 @@ def check_out(out: Tensor, x: Tensor, needs_gradient: bool) -> None:
         raise ValueError("out: expected a call that needs no gradient, got a tensor that requires one. Use no_grad().")
     if repeats_elements(out):
         raise ValueError(f"out: expected distinct elements, got an expanded tensor with strides {out.stride()}")
+
+
+def check_precision(precision: object) -> None:
+    if precision is not None and not (isinstance(precision, str) and precision == "fp8"):
+        raise ValueError(f"precision: expected None or 'fp8', got {precision!r}")

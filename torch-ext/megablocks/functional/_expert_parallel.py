@@ -25,7 +25,8 @@ from ..backend.reference._precision import wide_dtype
 from ._accumulated import AccumulatedWeight
 from ._capacity import count_slots
 from ._exchanges import EXCHANGES, Exchange, Needs, Sharding, check_exchange
-from ._expert_checks import check_out, checked_choices
+from ._expert_checks import check_out, check_precision, checked_choices
+from ._fp8_rows import pack_rows, unpack_rows
 from ._moe_experts import _Weight, moe_experts
 
 _POWERS_OF_TWO = tuple(2.0**-bits for bits in range(1, 17))
@@ -56,8 +57,10 @@ def sharded_experts(
             sends it to all and never waits. It needs the same number of tokens on every rank, or `max_tokens`.
         max_tokens: a bound on any rank's tokens, to which "all_gather" pads them.
         max_rows: a bound on the slots that this rank's experts get from all ranks. "all_to_all" counts them itself.
-        options: the other keywords of `moe_experts`, for this rank's experts.
+        options: the other keywords of `moe_experts`, for this rank's experts. With `precision="fp8"`, which all
+            ranks must then pass, `x` travels as FP8.
     """
+    check_precision(precision := options.get("precision"))
     parts = [part for part in _parts(w_up) if isinstance(part, Tensor)]
     if not parts or parts[0].dim() < 3:
         check_tensor("w_up", w_up, shape=("E", "out", "in"))
@@ -73,7 +76,7 @@ def sharded_experts(
         bound = max_rows if slots is None else slots if max_rows is None else min(slots, max_rows)
         return moe_experts(rows, ids, weights, w_up, w_down, max_rows=bound, **options)
 
-    spread = Spread(parts[0].shape[0] * dist.get_world_size(group), group, exchange, max_tokens)
+    spread = Spread(parts[0].shape[0] * dist.get_world_size(group), group, exchange, max_tokens, precision is not None)
     matrices = [each if x.dim() == 2 else each.unsqueeze(0).flatten(0, -2) for each in (x, ids, expert_weights)]
     result, _ = run_sharded(matrices[0], matrices[1], matrices[2], local_experts, spread, trains=trains)
     result = result if x.dim() == 2 else result.view(x.shape)
@@ -98,6 +101,7 @@ class Spread(NamedTuple):
     group: dist.ProcessGroup | None
     exchange: str = "all_to_all"
     max_tokens: int | None = None
+    fp8: bool = False  # tokens travel as FP8, unless they are float64. Results and gradients never do
 
 
 def foldable(gradient_scale: float | None, x: Tensor) -> float:
@@ -140,7 +144,7 @@ def _run(
     """
     ids = checked_choices(x, Routing(ids, weights)).ids
     refuse_transforms("expert parallelism", x, weights)
-    experts, group, kind, max_tokens = spread
+    experts, group, kind, max_tokens, fp8 = spread
     sharding, tokens, x = Sharding.of_group(experts, group), x.shape[0], autocast(x)
     wide = wide_dtype(x.dtype)
     ids = ids.long().clamp(-1, experts).to(torch.int64 if wide == torch.float64 else torch.int32).contiguous()
@@ -158,14 +162,19 @@ def _run(
     routing = torch.cat([ids, scaled.view(ids.dtype)], 1)
     needs = Needs(*[torch.is_grad_enabled() and each for each in (x.requires_grad, weights.requires_grad, trains)])
     first, overlap, detached = sharding.first_expert(experts), meanwhile is not None, x.detach()
-    exchange = EXCHANGES[kind](x, ids, routing, experts, group, needs)
+    fp8 = fp8 and wide == torch.float32
+    messages = pack_rows(detached) if fp8 else detached
+    exchange = EXCHANGES[kind](x, ids, routing, experts, group, needs, fp8)
 
     # After a wait on the host the GPU has little to do until `local_experts` has launched. Keep this stretch short.
-    arriving = exchange.to_experts(detached, overlap), exchange.send_routing(overlap)
+    arriving = exchange.to_experts(messages, overlap), exchange.send_routing(overlap)
     if meanwhile is not None:
         meanwhile()
     rows, (local_ids, row_weights) = arriving[0].wait(), arriving[1].wait().tensor_split(2, 1)
     local_ids, row_weights = local_ids - first, row_weights.view(wide)
+    if fp8:
+        rows = unpack_rows(rows, x.shape[1], x.dtype)
+        del messages, arriving  # before the experts' buffers are made
 
     if torch.is_grad_enabled() and any(exchange.needs):
         # A rank that needs less than another must still take part in its backward pass.

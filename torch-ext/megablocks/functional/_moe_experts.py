@@ -22,7 +22,7 @@ from . import _expert_ops
 from ._accumulated import AccumulatedWeight
 from ._activations import ClampedSwiGLU, call_unfused, describe
 from ._adapters import LoRAWeight, join_adapters, split_adapters
-from ._expert_checks import check_layer, check_out, checked_choices, checked_counts
+from ._expert_checks import check_layer, check_out, check_precision, checked_choices, checked_counts
 
 _Weight = Union[Tensor, PackedWeight, AccumulatedWeight, LoRAWeight]
 _Activation = Union[str, ClampedSwiGLU, Callable[[Tensor], Tensor]]
@@ -123,8 +123,8 @@ def run_experts(
     """
     _, w_gate, up_bias, _ = up
     between = describe(activation, gate, w_gate is not None)
-    if (fp8 := precision is not None) and not (isinstance(precision, str) and precision == "fp8"):
-        raise ValueError(f"precision: expected None or 'fp8', got {precision!r}")
+    if fp8 := precision is not None:
+        check_precision(precision)
     if fp8 and settings.batch_invariant:  # whether dense weights are worth a cast depends on the batch
         base = split_adapters(up[0])[0]
         fp8 = isinstance(base.weight if isinstance(base, AccumulatedWeight) else base, PackedWeight)

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from .._checks import check_tensor, checked_integers
 from .._transforms import is_eager
+from ..backend.casts import CastWeight
 from ..backend.groups import checked_sizes
 from ..backend.operands import Projection
 from ..functional import grouped_experts
+from ..functional._reused_casts import ReusedCasts
 from ..functional._scale_gradient import scale_gradient
 from . import arguments, common, mpu
 from ._local_shard import LocalShard
@@ -68,6 +70,7 @@ class ExpertWeights(nn.Module):
 
     _names: ClassVar[tuple[str, ...]] = ("w1", "w2")
     _ranks = 1
+    _casts: tuple[list[int], ReusedCasts] | None = None  # with the parameters' versions
 
     def __init__(self, args: Arguments) -> None:
         super().__init__()
@@ -123,6 +126,26 @@ class ExpertWeights(nn.Module):
             weights[name] = self._unpack(name, weight)
         return weights
 
+    def _projections(self, x: Tensor, scale_gradients: bool = True) -> tuple[Projection, Projection]:
+        """(up, down). FSDP fills a parameter from its shards and hides the change, so its weights are never reused."""
+        up, down = projections(**self._weights(x, scale_gradients))
+        if not self.args.reuse_casts or self.args.precision is None or torch.compiler.is_compiling():
+            return up, down
+        stored = {name: getattr(self, name) for name in self._names}
+        if getattr(self, "_is_fsdp_managed_module", False) or any(each.is_inference() for each in stored.values()):
+            return up, down
+        versions = [each._version for each in stored.values()]  # a DTensor's shard does not share its version
+        if self._casts is None or self._casts[0] != versions:
+            self._casts = versions, ReusedCasts()
+        # Of the parameters themselves: `up` and `down` may be copies in another dtype, new in each call.
+        first, second = projections(**{name: self._unpack(name, resolve_dtensor(w)) for name, w in stored.items()})
+        casts = self._casts[1]((first.gate, first.weight, second.weight))
+        gate, w_up, w_down = (
+            CastWeight(weight, cast.scales) if isinstance(cast, CastWeight) else weight
+            for weight, cast in zip((up.gate, up.weight, down.weight), casts)
+        )
+        return Projection(w_up, gate), Projection(w_down)
+
     def _activation(self) -> Any:
         """The submodule if there is one, since a client may have replaced it."""
         return self._modules.get("activation_fn", self.args.activation_fn)
@@ -149,6 +172,7 @@ class ExpertWeights(nn.Module):
 
     def _apply(self, *args: Any, **kwargs: Any) -> ExpertWeights:
         super()._apply(*args, **kwargs)
+        self._casts = None
         self._mark()
         return self
 
@@ -186,9 +210,16 @@ def run_grouped(
 ) -> Tensor:
     """`grouped_experts` in MegaBlocks' terms."""
     check_tensor("w1", w1, shape=("E", "F", "H"))
-    check_tensor("x", x, shape=("R", w1.shape[2]))
-    counts = checked_integers("tokens_per_expert", counts, shape=(len(w1),))
+    return run_projections(x, counts, activation_fn, *projections(w1, w2, v1))
+
+
+def run_projections(
+    x: Tensor, counts: Tensor, activation: Any, up: Projection, down: Projection, precision: str | None = None
+) -> Tensor:
+    experts, _, hidden = up.weight.shape
+    check_tensor("x", x, shape=("R", hidden))
+    counts = checked_integers("tokens_per_expert", counts, shape=(experts,))
     if counts.is_cpu and is_eager((counts,)):  # for the argument's own name in an error
         checked_sizes("tokens_per_expert", counts, x.shape[0])
-    up, down = projections(w1, w2, v1)
-    return grouped_experts(x, counts, up.weight, down.weight, w_gate=up.gate, activation=activation_fn, gate=None)
+    options: dict[str, Any] = {"w_gate": up.gate, "activation": activation, "gate": None, "precision": precision}
+    return grouped_experts(x, counts, up.weight, down.weight, **options)

@@ -15,7 +15,6 @@ from ..functional._activations import fused_function, runs_class_forward
 from ..functional._expert_parallel import Spread, foldable, run_sharded
 from ..functional._scale_gradient import scale_gradient
 from . import mpu
-from ._expert_weights import projections
 from ._invariant import dense_products
 from ._overrides import can_fuse, overrides_any
 
@@ -43,7 +42,7 @@ def run(
     folds = scale != 1 and fuses and not overrides_any(mlp, ("scale_grad",))
     folds = folds and fused_function(mlp._activation()) is not None
     undone = 1.0 if folds else scale
-    fused = projections(**mlp._weights(x, not folds)) if fuses else None  # before the exchange's wait
+    fused = mlp._projections(x, not folds) if fuses else None  # before the exchange's wait
 
     def local_experts(rows: Tensor, ids: Tensor, weights: Tensor, slots: int | None) -> Tensor:
         rows, weights = scale_gradient(rows, undone), scale_gradient(weights, undone)
@@ -53,7 +52,8 @@ def run(
             out = _run_by_slot(layer, rows, ids, weights, capacity, slots)
         return scale_gradient(out, 1 / undone)
 
-    spread = Spread(layer.num_experts, args.expert_parallel_group, args.expert_parallel_exchange, max_tokens)
+    route = args.expert_parallel_group, args.expert_parallel_exchange, max_tokens, args.precision is not None
+    spread = Spread(layer.num_experts, *route)
     trains = any(weight.requires_grad for weight in mlp.parameters())
     options = {"trains": trains, "gradient_scale": scale, "meanwhile": meanwhile, "count": count}
     return run_sharded(x, ids, weights, local_experts, spread, **options)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .._checks import check_int
 from ..functional._exchanges import check_exchange
-from ..functional._expert_checks import MAX_EXPERTS
+from ..functional._expert_checks import MAX_EXPERTS, check_precision
 from ..functional._route import check_number, checked_scoring, checked_selection
 
 __all__ = ["DEFAULT_ACTIVATION_FN", "Arguments", "InitFn", "from_megatron"]
@@ -110,6 +110,9 @@ class Arguments:
     moe_sequence_loss_weight: float = 0
     moe_sequence_first: bool = False  # x is [S, ..., H], not [..., S, H]
 
+    precision: str | None = None  # of the routed experts
+    reuse_casts: bool = False  # keep the weights' FP8 casts until the weights change
+
     def __post_init__(self) -> None:
         _refuse_removed(self)
         if self.shared_expert_hidden_size is None:
@@ -141,10 +144,13 @@ class Arguments:
 
 
 def from_megatron(megatron_args: object) -> Arguments:
-    """The defaults, overwritten by each attribute of `megatron_args` that has a field's name."""
+    """The defaults, overwritten by each attribute of `megatron_args` that has a field's name.
+
+    `precision` is left out: a framework's attribute of that name is the whole model's dtype.
+    """
     args = Arguments()
     for field in dataclasses.fields(args):
-        if hasattr(megatron_args, field.name):
+        if field.name != "precision" and hasattr(megatron_args, field.name):
             setattr(args, field.name, getattr(megatron_args, field.name))
     return args
 
@@ -160,6 +166,9 @@ def _check(args: Arguments) -> None:
         if not 0 <= (getattr(args, name) or 0) < math.inf:
             raise ValueError(f"{name}: expected a finite number that is not negative, got {getattr(args, name)}")
     _check_router(args)
+    check_precision(args.precision)
+    if args.reuse_casts is not False and not (args.reuse_casts is True and args.precision):
+        raise ValueError(f"reuse_casts: expected False, or True with precision='fp8', got {args.reuse_casts!r}")
     check_exchange("expert_parallel_exchange", args.expert_parallel_exchange)
     if args.expert_parallel_max_tokens is not None:
         check_int("expert_parallel_max_tokens", args.expert_parallel_max_tokens, 0)

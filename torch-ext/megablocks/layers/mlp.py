@@ -19,6 +19,7 @@ from ._expert_weights import (
     create_moe_expert_weights,
     resolve_dtensor,
     run_grouped,
+    run_projections,
 )
 from .arguments import Arguments
 
@@ -75,7 +76,7 @@ class GroupedMLP(SparseMLP):
 
     def forward(self, x: Tensor, tokens_per_expert: Tensor) -> Tensor:  # type: ignore[override]
         """`x` is [R, H], sorted by expert."""
-        return run_grouped(x, tokens_per_expert, self._activation(), **self._weights(x))
+        return run_projections(x, tokens_per_expert, self._activation(), *self._projections(x), self.args.precision)
 
 
 class SharedMLP(nn.Module):

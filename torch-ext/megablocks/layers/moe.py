@@ -18,7 +18,7 @@ from ..functional._balancing import normalized, real_tokens
 from ..functional._capacity import count_slots, drop_overflow
 from ..functional._moe_experts import run_experts
 from . import _losses, _parallel, arguments, common, mlp, mpu, router, sharedexpert_registry
-from ._expert_weights import projections, resolve_dtensor
+from ._expert_weights import resolve_dtensor
 from ._invariant import dense_products
 from ._overrides import can_fuse, overrides_any
 from .arguments import Arguments
@@ -248,9 +248,11 @@ class ParallelMLP(nn.Module):
         # Comparing a traced capacity would bind the number of tokens.
         if (self._has_capacity() and torch.compiler.is_compiling()) or capacity > 0:
             ids, counts = drop_overflow(ids, weights, self._local_experts, capacity)
-        up, down = projections(**mlp._weights(x)) if fused is None else fused
-        count = count and counts is None
-        out, found = run_experts(x, (ids, weights, None, max_rows), up, down, mlp._activation(), None, count=count)
+        up, down = mlp._projections(x) if fused is None else fused
+        count, precision = count and counts is None, self.args.precision
+        out, found = run_experts(
+            x, (ids, weights, None, max_rows), up, down, mlp._activation(), None, None, precision, count=count
+        )
         return out, found if counts is None else counts
 
     def _sort_local_slots(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
