@@ -112,6 +112,27 @@ def test_a_token_whose_ids_are_all_skipped_counts_in_no_loss(device, way):
     assert_rows_close(*(torch.autograd.grad(each, scores, retain_graph=True)[0][:24] for each in (loss, expected)))
 
 
+def test_a_patched_class_gets_the_released_call(monkeypatch):
+    layer, x, forward = build(), torch.randn(5, 16), moe.ParallelMLP.forward
+    expected = layer(x)
+    monkeypatch.setattr(moe.ParallelMLP, "forward", lambda self, *operands: 2 * forward(self, *operands))
+    assert torch.equal(layer(x), 2 * expected)
+
+
+def test_a_router_may_have_more_outputs_than_there_are_experts():
+    layer, x = build(bias=False, moe_top_k=1, moe_loss_weight=0), torch.randn(40, 16)
+    layer.router.layer = nn.Linear(16, 8, bias=False)
+    assert torch.equal(layer(x).any(1), layer.router.layer(x).argmax(1) < 4)
+
+
+def test_the_router_refuses_a_second_derivative():
+    layer, x = build(), torch.randn(5, 16, requires_grad=True)
+    (grad,) = torch.autograd.grad(layer.router(x)[1].sum(), x, create_graph=True)
+    assert_rows_close(grad, torch.autograd.grad(layer.router(x)[1].sum(), x)[0])
+    with pytest.raises(RuntimeError, match="second derivative"):
+        grad.sum().backward()
+
+
 @pytest.mark.parametrize("way", ["float()", "field", "autocast", "autocast, 16-bit weights", "hooked"])
 def test_a_float32_router_chooses_as_float64_does(device, way):
     fields = dict(hidden_size=128, moe_num_experts=32, moe_top_k=4, bias=False, moe_router_in_fp32=way != "float()")

@@ -54,7 +54,7 @@ class MoE(nn.Module):
         if not isinstance(x, Tensor):
             check_tensor("x", x)
         gate, experts, shared_expert = self.router, self.experts, self.shared_expert
-        own = _runs_only(gate, router.LearnedRouter) and _runs_only(experts, ParallelMLP)
+        own = _runs_only(gate, _ROUTER_FORWARD) and _runs_only(experts, _EXPERTS_FORWARD)
         if mask is not None and not (own and shared_expert is None):  # ours alone never read the padding
             x = x.where(checked_mask(mask, "x", x).unsqueeze(-1), 0)
         given, x = x, autocast(x) if is_autocast(x) else x
@@ -82,8 +82,8 @@ class MoE(nn.Module):
         return (out, bias[0]) if bias else out
 
 
-def _runs_only(module: Any, cls: type[nn.Module]) -> bool:
-    return isinstance(module, cls) and type(module).forward is cls.forward and runs_class_forward(module)
+def _runs_only(module: Any, forward: Callable[..., Any]) -> bool:
+    return getattr(type(module), "forward", None) is forward and runs_class_forward(module)
 
 
 class ParallelMLP(nn.Module):
@@ -257,6 +257,10 @@ class ParallelMLP(nn.Module):
 
     def _sort_local_slots(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return _sort_slots(ids, self._local_experts)
+
+
+# As they were on import, so that one which is patched later is not taken for ours.
+_ROUTER_FORWARD, _EXPERTS_FORWARD = router.LearnedRouter.forward, ParallelMLP.forward
 
 
 def _sort_slots(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
