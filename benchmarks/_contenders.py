@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -148,11 +149,12 @@ def dmoe_attached(work: Workload) -> Contender:
     return Contender(lambda: layer(work.x), {"x": work.x, **dict(layer.named_parameters())}, work.grad)
 
 
-def dmoe_with_everything(work: Workload, sequences: int = 4) -> Contender:
+def dmoe_with_everything(work: Workload) -> Contender:
     """DeepSeek-V3's router in float32, all three losses and a mask. It routes otherwise than the workload does."""
-    routing = {"moe_scoring": "sigmoid", "moe_routing_scale": 2.5, "moe_num_groups": 4, "moe_top_groups": 2}
+    routing = {"moe_scoring": "sigmoid", "moe_routing_scale": 2.5, "moe_num_groups": 2, "moe_top_groups": 1}
     losses = {"moe_attach_losses": True, "moe_sequence_loss_weight": 1e-4, "moe_zloss_weight": 1e-3}
     layer = build_dmoe(work, megablocks, 0.01, moe_selection_bias=True, moe_router_in_fp32=True, **routing, **losses)
+    sequences = math.gcd(work.shape.tokens, 4)
     x, grad = (each.detach().unflatten(0, (sequences, -1)).clone() for each in (work.x, work.grad))
     mask = torch.rand(x.shape[:2], device=x.device) < 0.9
     return Contender(lambda: layer(x, mask), {"x": x.requires_grad_(), **dict(layer.named_parameters())}, grad)

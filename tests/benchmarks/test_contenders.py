@@ -116,7 +116,8 @@ def test_sonicmoes_order_of_rows_is_undone():
 @on_cpu
 def test_host_time_of_two_builds(baseline):
     results = host.measure(Workload(SHAPE, "router"), baseline, rounds=1)
-    assert set(results) == {"dense", *(name + suffix for name in host.CONTENDERS for suffix in ("", ", baseline"))}
+    twins = [name + suffix for name in host.CONTENDERS for suffix in ("", ", baseline")]
+    assert set(results) == {"dense", "dmoe-attached", "dmoe-all", *twins}
     training.exit_if_wrong([{"name": "small", "contenders": results}])
     twin = _contenders.build("ours", Workload(SHAPE), baseline)["ours, baseline"]
     assert twin.forward.func is baseline.functional.moe_experts is not megablocks.functional.moe_experts
