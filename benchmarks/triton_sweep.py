@@ -45,22 +45,22 @@ from .training import TOLERANCE, parse_shape
 CANDIDATES = [
     Tiles(128, 256, 64, 8, 4, descriptors=True, pieces=8),
     Tiles(128, 256, 64, 8, 4, pieces=8),
-    Tiles(128, 256, 64, 8, 3, descriptors=True, pieces=4),
-    Tiles(256, 128, 64, 8, 4, descriptors=True, pieces=4),
+    Tiles(128, 256, 64, 8, 3, descriptors=True, pieces=8),
+    Tiles(256, 128, 64, 8, 4, descriptors=True, pieces=8),
     Tiles(128, 128, 64, 8, 5, descriptors=True, pieces=2),
-    Tiles(128, 128, 64, 4, 3, descriptors=True, pieces=4),
-    Tiles(128, 128, 64, 4, 3, pieces=4),
+    Tiles(128, 128, 64, 4, 3, descriptors=True, pieces=8),
+    Tiles(128, 128, 64, 4, 3, pieces=8),
     Tiles(128, 128, 64, 8, 3, descriptors=True, pieces=4, registers=128),
     Tiles(128, 128, 64, 8, 3, pieces=4, registers=128),
-    Tiles(128, 128, 32, 4, 4, pieces=4),
-    Tiles(64, 256, 32, 4, 5, descriptors=True, pieces=4),
+    Tiles(128, 128, 32, 4, 4, pieces=8),
+    Tiles(64, 256, 32, 4, 5, descriptors=True, pieces=8),
     Tiles(128, 64, 64, 4, 3, descriptors=True, pieces=2),
 ]
 # The more rows a tile has, the less often a weight is unpacked.
 PACKED_CANDIDATES = [
     Tiles(256, 128, 64, 8, 3, descriptors=True, pieces=8),
     Tiles(256, 64, 64, 8, 2, pieces=4, registers=128),
-    Tiles(256, 64, 64, 4, 2, pieces=4),
+    Tiles(256, 64, 64, 4, 2, pieces=8),
     Tiles(128, 128, 64, 4, 3, pieces=8),
     Tiles(128, 128, 32, 8, 4, pieces=4),
 ]
