@@ -156,7 +156,7 @@ def architecture(device: torch.device) -> str:
     if device.type != "cuda" or torch.version.hip:
         return "gfx942"
     card = torch.cuda.get_device_properties(device)
-    kilobytes = card.shared_memory_per_block_optin // 1024
+    kilobytes = card.shared_memory_per_block_optin // 1024  # type: ignore[attr-defined]
     if kilobytes >= 227:
         return "sm_90" if card.major == 9 else "sm_100"
     if kilobytes >= 99:

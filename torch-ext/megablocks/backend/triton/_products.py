@@ -31,7 +31,7 @@ def _rows(gather: tl.tensor, start: tl.tensor, end: tl.tensor, PLAN: tl.constexp
 def _scales(
     weights: tl.tuple, expert: tl.tensor, first: tl.tensor, columns: tl.tuple, FORM: tl.constexpr, PLAN: tl.constexpr
 ) -> tl.tuple:
-    scales = ()
+    scales = ()  # type: tl.tuple
     for i in tl.static_range(len(columns)):
         scales += (weight_scales(weights[i], expert, (first, columns[i]), PLAN.columns // len(columns), FORM, PLAN),)
     return scales
@@ -57,7 +57,7 @@ def _accumulate(
         a = load_rows(x, rows, PART, first, ends[0], PLAN)
         # Read a step ahead, since Triton does not pipeline loads as narrow as these.
         next_scales = _scales(weights, expert, first + PLAN.step, columns, FORM, PLAN)
-        sums = ()
+        sums = ()  # type: tl.tuple
         for i in tl.static_range(len(totals)):
             b = load_weights(weights[i], scales[i], expert, (first, columns[i]), ends, COLUMNS, FORM, PLAN)
             sums += (_dot(a, b, totals[i], PLAN),)
@@ -70,7 +70,7 @@ def _begin(
     extra: tl.tuple, rows: tl.tuple, expert: tl.tensor, columns: tl.tuple, outer: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tuple:
     """A total for each first column in `columns`: zeros, or an adapter's product."""
-    totals = ()
+    totals = ()  # type: tl.tuple
     for _ in tl.static_range(len(columns)):
         totals += (tl.zeros([PLAN.rows, PLAN.columns // len(columns)], PLAN.wide),)
     if extra is not None:
