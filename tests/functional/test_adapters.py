@@ -107,6 +107,11 @@ def test_dtypes(device, rows, adapters):
     check_adapted(layer | factors(layer, 12, dtype=adapters))
 
 
+def test_narrow_factors_are_scaled_without_rounding(device):
+    layer = make_layer(device, dtype=torch.float32)
+    check_adapted(layer | factors(layer, dtype=torch.bfloat16), trained=["x"])
+
+
 def test_autocast(device):
     layer = make_layer(device, dtype=torch.float32, biased=True)
     layer |= factors(layer)

@@ -62,7 +62,9 @@ def join_adapters(name: str, parts: Sequence[Sequence[LoRAWeight]], dtype: torch
     a_factors, b_factors = [], []
     for index, adapters in enumerate(parts):
         for each in adapters:
-            a, b = each.a if each.scale == 1 else each.a * each.scale, _dense(each.b, dtype)
+            a, b = each.a, _dense(each.b, dtype)
+            if each.scale != 1:  # in the wider dtype, or a half-precision factor would cost float32 rows their accuracy
+                a = a.to(torch.promote_types(a.dtype, dtype)) * each.scale
             before, after = index * b.shape[1], (len(parts) - 1 - index) * b.shape[1]
             a_factors.append(_dense(a, dtype))
             b_factors.append(b if len(parts) == 1 else F.pad(b, (0, 0, before, after)))
