@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from packaging.version import Version
 from torch.nn.utils import parametrize
 
 from megablocks import functional
@@ -14,6 +15,10 @@ from tests.small_models import runs_our_experts
 peft = pytest.importorskip("peft")
 
 TARGETS = ["experts.gate_up_proj", "experts.down_proj"]
+recent_peft = pytest.mark.skipif(
+    Version(peft.__version__) < Version("0.22"),
+    reason="peft 0.19 takes one adapter for parameters, and fails to load most families' beside transformers 5.17",
+)
 
 
 def lora_config(**options):

@@ -41,7 +41,7 @@ def run(page):
     """Runs a page's snippets in order, in one namespace. One that downloads has its imports run and names checked."""
     namespace = {"__name__": "snippet"}
     for source in snippets(page):
-        for package in ("transformers", "kernels", "megatron", "torchtitan"):
+        for package in ("transformers", "peft", "trl", "kernels", "megatron", "torchtitan"):
             if re.search(rf"^(from|import) {package}\b", source, re.MULTILINE):
                 pytest.importorskip(package)
         tree, used = ast.parse(source.replace("/path/to/checkout", "."), page), set()

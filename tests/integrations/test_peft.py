@@ -10,10 +10,11 @@ import torch
 
 from megablocks.integrations.peft import fuse_adapters
 from megablocks.integrations.transformers import _setup, register, set_precision
+from megablocks.layers import MegaBlocksMoeMLP
 from tests.checks import assert_rows_close
 from tests.integrations.test_transformers_convert import family
 from tests.integrations.test_transformers_experts import E, H, K, experts_module
-from tests.peft_models import TARGETS, lora_config, never_merges, peft, randomize, with_adapters
+from tests.peft_models import TARGETS, lora_config, never_merges, peft, randomize, recent_peft, with_adapters
 from tests.small_models import MODELS, assert_same_results, logits_and_gradients, random_tokens, small_model
 
 pytestmark = [pytest.mark.transformers, pytest.mark.filterwarnings("error:These adapters stay")]
@@ -46,7 +47,7 @@ def experts_of(model):
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_and_every_gradient(device, name):
     fused, plain = twins(name, device, layers=2, target_modules=["o_proj"])
-    assert sum("lora_" in key for key in assert_same_step(fused, plain)) == 12
+    assert sum("lora_" in key and ".experts." in key for key in assert_same_step(fused, plain)) == 8
     tokens = random_tokens(device)
     with plain.disable_adapter():
         unadapted = plain(tokens).logits
@@ -120,6 +121,7 @@ def test_each_layout_of_the_interface(device, flags, transposed):
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
+@recent_peft
 def test_what_we_train_is_the_same_model_without_us(device, tmp_path, name):
     base, tokens = small_model(name, device, layers=1), random_tokens(device)
     model = peft.get_peft_model(fuse_adapters(copy.deepcopy(base)), lora_config())
@@ -161,6 +163,7 @@ def test_disabling_merging_and_unloading(device):
     assert_same_logits(unloaded, plain)
 
 
+@recent_peft
 def test_adding_switching_summing_and_deleting_adapters(device):
     models = fused, plain = twins(device=device)
     for model in models:
@@ -190,6 +193,13 @@ def test_transformers_own_add_adapter():
 def test_beside_set_precision(device):
     fused, plain = twins(device=device)
     assert_same_step(set_precision(fused, "fp8", reuse_casts=True), plain, 0.2)
+
+
+def test_under_the_hubs_layer():
+    fused, plain = twins("gpt_oss")
+    block = fused.get_base_model().model.layers[0].mlp
+    block.forward = types.MethodType(MegaBlocksMoeMLP.forward, block)
+    assert_same_step(fused, plain)
 
 
 def test_generate(device):

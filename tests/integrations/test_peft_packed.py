@@ -15,7 +15,16 @@ from tests.integrations.test_transformers_packed import (
     write_compressed_checkpoint,
     write_fp8_checkpoint,
 )
-from tests.peft_models import TARGETS, lora_config, never_merges, peft, quantize_twins, randomize, with_adapters
+from tests.peft_models import (
+    TARGETS,
+    lora_config,
+    never_merges,
+    peft,
+    quantize_twins,
+    randomize,
+    recent_peft,
+    with_adapters,
+)
 from tests.small_models import small_model, transformers, write_mxfp4_checkpoint
 
 pytestmark = [pytest.mark.transformers, pytest.mark.filterwarnings("error:These adapters stay")]
@@ -28,8 +37,8 @@ def quantized(name="qwen3_moe", format="int4", device="cpu"):
     return packed, dense
 
 
-def assert_trains_like(packed, dense, path):
-    """The two get the same gradients, and each loads what the other saves."""
+def assert_trains_like(packed, dense, path, expanded=None, tolerance=1e-4):
+    """The two get the same gradients, and each loads what the other saves. The adapter merges into `expanded`."""
     state, bare = packed.state_dict(), copy.deepcopy(packed)
     fused, plain = with_adapters(fuse_adapters(packed)), with_adapters(copy.deepcopy(dense))
     assert_same_step(fused, plain)
@@ -37,7 +46,8 @@ def assert_trains_like(packed, dense, path):
     assert trained[0] == trained[1] and len(trained[0]) == 4
 
     fused.save_pretrained(path / "ours")
-    assert_same_logits(fused, peft.PeftModel.from_pretrained(dense, path / "ours").merge_and_unload())
+    merged = peft.PeftModel.from_pretrained(expanded or dense, path / "ours").merge_and_unload()
+    assert_same_logits(fused, merged.to(fused.device), tolerance)
     plain.save_pretrained(path / "theirs")
     with never_merges():
         assert_same_logits(peft.PeftModel.from_pretrained(fuse_adapters(bare), path / "theirs"), fused, 0)
@@ -46,6 +56,7 @@ def assert_trains_like(packed, dense, path):
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize("format", ["fp8", "int4", "mxfp4"])
+@recent_peft
 def test_quantize_experts(device, tmp_path, name, format):
     assert_trains_like(*quantized(name, format, device), tmp_path)
 
@@ -54,21 +65,29 @@ def test_keep_mxfp4(device, tmp_path):
     dense, _ = write_mxfp4_checkpoint(tmp_path, layers=1)
     config = keep_mxfp4(transformers.AutoConfig.from_pretrained(tmp_path))
     packed = AutoModel.from_pretrained(tmp_path, config=config, dtype=torch.float32)
-    assert_trains_like(packed.to(device), dense.to(device), tmp_path)
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True), "experts_implementation": "eager"}
+    expanded = AutoModel.from_pretrained(tmp_path, **options).float()
+    assert_trains_like(packed.to(device), dense.to(device), tmp_path, expanded)
 
 
 @pytest.mark.parametrize("options", [{}, {"fp4": True, "scale_fmt": "ue8m0"}], ids=["fp8", "fp4"])
+@recent_peft
 def test_transformers_fp8_experts(device, tmp_path, fp8_anywhere, options):  # noqa: F811
     register()
     dense = write_fp8_checkpoint(tmp_path, features=128, **options)
     packed = load(tmp_path / "packed", experts_implementation="megablocks")
-    assert_trains_like(packed.to(device), dense.to(device), tmp_path)
+    expanding = transformers.FineGrainedFP8Config(dequantize=True)
+    expanded = None if options else load(tmp_path / "packed", quantization_config=expanding)
+    assert_trains_like(packed.to(device), dense.to(device), tmp_path, expanded)
 
 
 @pytest.mark.parametrize("scheme", ["int4-32", "fp8-channel"])
+@recent_peft
 def test_keep_packed(tmp_path, scheme):
     dense = write_compressed_checkpoint(tmp_path, scheme)
-    assert_trains_like(load(tmp_path / "packed", keep=True), dense, tmp_path)
+    expanding = transformers.CompressedTensorsConfig(run_compressed=False)
+    expanded = AutoModel.from_pretrained(tmp_path / "packed", quantization_config=expanding, dtype=torch.float32)
+    assert_trains_like(load(tmp_path / "packed", keep=True), dense, tmp_path, expanded, 2e-2)  # its expansion rounds
 
 
 def test_quantising_after_the_adapters_are_there():
@@ -80,6 +99,7 @@ def test_quantising_after_the_adapters_are_there():
     assert_same_step(fuse_adapters(quantize_experts(late, "mxfp4")), plain)
 
 
+@recent_peft
 def test_more_adapters_and_none(tmp_path):
     packed, dense = quantized(format="fp8")
     fused, plain = with_adapters(fuse_adapters(packed)), with_adapters(dense)

@@ -7,7 +7,7 @@ import torch
 
 from megablocks.integrations.peft import fuse_adapters
 from tests.checks import assert_rows_close
-from tests.peft_models import lora_config, never_merges, peft, quantize_twins, with_adapters
+from tests.peft_models import lora_config, never_merges, peft, quantize_twins, recent_peft, with_adapters
 from tests.small_models import VOCABULARY, random_tokens, small_model, transformers
 
 pytest.importorskip("accelerate")
@@ -45,6 +45,7 @@ def assert_same_training(actual, expected, start):
 
 
 @each_base
+@recent_peft
 def test_trainer_trains_and_resumes(device, tmp_path, name, format):
     data = [{"input_ids": row, "labels": row} for _ in range(6) for row in random_tokens("cpu")]
     ours, plain = map(with_adapters, bases(name, format))

@@ -6,11 +6,11 @@ hooks of every level run, and nothing is left on a module between calls.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.tuners.lora import layer
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._checks import COMPUTE_DTYPES
 from ..transformers._experts import NAME, Factors
@@ -21,7 +21,8 @@ class ParamWrapper(layer.ParamWrapper):
     """peft knows its wrappers by this name."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        on_ours = self.get_base_layer().config._experts_implementation == NAME
+        experts: Any = self.get_base_layer()
+        on_ours = experts.config._experts_implementation == NAME
         if self.disable_adapters or self.merged or not on_ours or kwargs.get("adapter_names") is not None:
             return super().forward(x, *args, **kwargs)
         kwargs.pop("adapter_names", None)
@@ -31,8 +32,9 @@ class ParamWrapper(layer.ParamWrapper):
 
     def _factors(self, name: str) -> Factors:
         """Expert e's rank j is row e * r + j of peft's A, but column j * E + e of its B."""
-        a = self.lora_A[name].weight.unflatten(0, (self.num_experts, -1))
-        b = self.lora_B[name].weight.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
+        first, second = cast("tuple[nn.Linear, nn.Linear]", (self.lora_A[name], self.lora_B[name]))
+        a = first.weight.unflatten(0, (self.num_experts, -1))
+        b = second.weight.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
         return Factors(self.parameter_name, a, b, self.scaling[name])
 
     def get_param(self) -> Tensor:

@@ -84,11 +84,11 @@ def experts_forward(
 ) -> Tensor:
     """Stands in for the `forward` of the experts module `self`: [T, H], [T, K], [T, K] to [T, H]."""
     up, down = read_weights(self)
-    for projection, *factors in adapters:
+    for projection, a, b, scale in adapters:
         if projection == projections(self)["up"]:
-            up = LoRAWeight(up, *factors)
+            up = LoRAWeight(up, a, b, scale)
         else:
-            down = LoRAWeight(down, *factors)
+            down = LoRAWeight(down, a, b, scale)
     return run_module(self, (up, down), hidden_states, top_k_index, top_k_weights)
 
 

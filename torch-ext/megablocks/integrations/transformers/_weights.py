@@ -67,7 +67,10 @@ def _read_packed(experts: Any, ours: str, theirs: str) -> Any:
     if f"{theirs}_packed" in stored:
         return INT4Weight(_frozen(experts, f"{theirs}_packed"), _frozen(experts, f"{theirs}_scale"))
     if theirs not in stored:  # as under peft, which adds its adapter to the codes and knows nothing of the scales
-        raise ValueError(f"{theirs}: expected the FP8 codes as they are stored, got a parametrization of them")
+        raise ValueError(
+            f"{theirs}: expected the FP8 codes as they are stored, got a parametrization of them. "
+            "Call megablocks.integrations.peft.fuse_adapters(model) before peft adds its adapters."
+        )
     gated = theirs == "gate_up_proj"
     if f"{theirs}_scale" in stored:
         return _fp8(_frozen(experts, theirs), _frozen(experts, f"{theirs}_scale"), gated)
