@@ -34,10 +34,14 @@ CORE_TESTS := tests/test_custom_op.py tests/test_public_api.py \
 # Of torchtitan's needs only those that its MoE layer imports. Megatron-Core is 0.21.0 from Python 3.12 on, else 0.16.1.
 FRAMEWORKS := "megatron-core<=0.21.0" spmd_types==0.3.1 torch_remat==0.2.2 torch_checkpointing==0.1.1 einops pyyaml
 
+# TRL, with those of its needs that .venv lacks. datasets can hash a table only if pyarrow lies in a `site-packages`.
+TRL := trl==1.20.0 datasets==5.2.0 pyarrow==24.0.0 dill==0.4.1 multiprocess==0.70.19 pandas python-dateutil six xxhash \
+	requests charset-normalizer aiohttp aiohappyeyeballs aiosignal attrs frozenlist multidict propcache yarl
+
 IN_PLACE := PYTHONPATH=$(CURDIR)/torch-ext$${PYTHONPATH:+:$$PYTHONPATH}
 
 .PHONY: demo test lint lib hub clean compat compat-nvcc compat-triton compat-oldest compat-newest compat-frameworks
-.PHONY: test-gpu gpu-ready gpu-small gpu-large gpu-memcheck gpu-synccheck
+.PHONY: compat-trl test-gpu gpu-ready gpu-small gpu-large gpu-memcheck gpu-synccheck
 
 demo: $(VENV)/.base
 	if command -v nvidia-smi >/dev/null; then $(BIN)/python -m scripts.build_library; fi
@@ -83,7 +87,7 @@ gpu-memcheck gpu-synccheck: gpu-%: gpu-ready
 	$(IN_PLACE) compute-sanitizer --tool $* --error-exitcode 1 $(SANITIZER_ARGS) $(PYTHON) scripts/memcheck.py
 
 compat:
-	$(MAKE) --jobs=1 --keep-going compat-nvcc compat-triton compat-oldest compat-newest compat-frameworks
+	$(MAKE) --jobs=1 --keep-going compat-nvcc compat-triton compat-oldest compat-newest compat-frameworks compat-trl
 
 compat-oldest compat-newest: compat-%: $(COMPAT)/%/pyvenv.cfg $(LIBRARY)
 	$(COMPAT)/$*/bin/pip install --quiet --no-compile $(PACKAGES_$*) accelerate hypothesis pytest pytest-xdist
@@ -93,6 +97,10 @@ compat-frameworks: $(COMPAT)/frameworks/pyvenv.cfg
 	$(COMPAT)/frameworks/bin/pip install --quiet --no-compile $(PACKAGES_newest) $(FRAMEWORKS) hypothesis pytest
 	$(COMPAT)/frameworks/bin/pip install --quiet --no-compile --no-deps torchtitan==0.4.0
 	$(COMPAT)/frameworks/bin/python -m pytest -q tests/frameworks tests/test_docs.py -k frameworks $(ARGS)
+
+compat-trl: $(VENV)/.test
+	$(INSTALL) --no-deps --upgrade --target $(COMPAT)/trl/site-packages $(TRL)
+	PYTHONPATH=$(COMPAT)/trl/site-packages $(BIN)/python -m pytest -q tests/integrations/test_peft_trainers.py $(ARGS)
 
 # The check disassembles with Triton's tools.
 compat-nvcc: $(OLDEST_CUDA_HOME)/bin/nvcc $(COMPAT)/oldest/pyvenv.cfg
