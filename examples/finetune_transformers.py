@@ -107,7 +107,7 @@ def main(argv: list[str] | None = None) -> Report:
         parser.error(f"--text: expected at least {needed} tokens, got {len(tokens)}")
     tokens, held_out = tokens[: -HELD_OUT * args.context], tokens[-HELD_OUT * args.context :].view(HELD_OUT, -1)
 
-    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    targets = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]  # up_proj, where there is no gate
     config = LoraConfig(r=args.rank, lora_alpha=args.rank, target_modules=[], target_parameters=targets)
     model = get_peft_model(load(args), config)
     model.print_trainable_parameters()

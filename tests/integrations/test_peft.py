@@ -46,7 +46,8 @@ def experts_of(model):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_and_every_gradient(device, name):
-    fused, plain = twins(name, device, layers=2, target_modules=["o_proj"])
+    targets = {"target_modules": ["o_proj"], "target_parameters": [*TARGETS, "experts.up_proj"]}
+    fused, plain = twins(name, device, layers=2, **targets)
     assert sum("lora_" in key and ".experts." in key for key in assert_same_step(fused, plain)) == 8
     tokens = random_tokens(device)
     with plain.disable_adapter():
