@@ -12,7 +12,8 @@ from ..._ops import ops
 from ..reference import balance as reference
 
 _SCRATCH = 128 + 2 * 1024  # as in balance.h
-_loss, _gradient = map(without_autograd, (ops.cuda_balancing_loss.default, ops.cuda_balancing_gradient.default))
+if hasattr(ops, "cuda_balancing_loss"):
+    _loss, _gradient = map(without_autograd, (ops.cuda_balancing_loss.default, ops.cuda_balancing_gradient.default))
 
 
 def balancing_loss(

@@ -12,7 +12,8 @@ from ..router import Counting, Losses, Selection, Weighting
 
 _WARP_SIZE = 32
 _MAX_EXPERTS = 1024
-_gate, _gate_backward = map(without_autograd, (ops.cuda_gate.default, ops.cuda_gate_backward.default))
+if hasattr(ops, "cuda_gate"):
+    _gate, _gate_backward = map(without_autograd, (ops.cuda_gate.default, ops.cuda_gate_backward.default))
 
 
 def gate(
