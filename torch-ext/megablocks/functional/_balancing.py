@@ -49,7 +49,7 @@ def z_loss(logits: Tensor, *, mask: Tensor | None = None) -> Tensor:
     """
     experts = check_logits(logits)
     if mask is None:
-        return widen(logits).logsumexp(-1).square().sum() / torch.sym_max(logits.numel() // experts, 1)
+        return widen(logits).logsumexp(-1).square().sum() / max(logits.numel() // experts, 1)
     mask = checked_mask(mask, "logits", logits)
     terms = widen(logits).where(mask[..., None], 0).logsumexp(-1).square()
     return terms.where(mask, 0).sum() / mask.sum().clamp(min=1)

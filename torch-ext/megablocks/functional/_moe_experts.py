@@ -208,7 +208,7 @@ def _bare(layer: Layer) -> tuple[Layer, tuple[Any, ...], list[list[LoRAWeight]]]
 
 def _with_adapters(layer: Layer, adapters: list[list[LoRAWeight]], dtype: torch.dtype) -> Layer:
     up, down, activation, fp8 = layer
-    first = join_adapters("w_up", adapters[2 - len(up.parts) : 2], dtype)
+    first = join_adapters("w_up", adapters[1:2] if up.gate is None else adapters[:2], dtype)
     second = join_adapters("w_down", adapters[2:], dtype)
     return Layer(Projection(*up[:3], first), Projection(*down[:3], second), activation, fp8)
 
