@@ -107,4 +107,4 @@ def test_the_report_names_what_will_run(capsys):
     assert report["megablocks"] == megablocks.__version__
     on_gpu = torch.cuda.is_available()
     assert report["primitives"] == ("CUDA" if on_gpu and report["CUDA library"] == "loaded" else "PyTorch")
-    assert report["grouped_gemm, float32"] == ("Triton" if on_gpu else "PyTorch")
+    assert report["grouped_gemm"].endswith("Triton" if on_gpu else "PyTorch")

@@ -190,7 +190,7 @@ def test_bad_sizes_on_the_host_are_refused(device, sizes):
     with pytest.raises(ValueError, match="batch_sizes: expected"):
         gg_backend.gmm(a, b, torch.tensor(sizes), c=c)
     assert torch.equal(c, before)
-    with pytest.raises(RuntimeError, match="batch_sizes: expected"):
+    with pytest.raises(RuntimeError, match="batch_sizes or counts: expected"):
         dispatch.implementation("group_offsets", torch.device("cpu")).group_offsets(torch.tensor(sizes), len(a), None)
 
 
@@ -206,7 +206,7 @@ megablocks.gg_ops.gmm(a, b, torch.tensor({sizes}, device="cuda"))
 torch.cuda.synchronize()
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
-    assert result.returncode and "batch_sizes: expected" in result.stdout + result.stderr, result.stderr
+    assert result.returncode and "batch_sizes or counts: expected" in result.stdout + result.stderr, result.stderr
 
 
 @pytest.mark.parametrize(
