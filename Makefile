@@ -20,7 +20,7 @@ NEWER_PACKAGES := transformers==5.27.1 kernels==0.19.3 huggingface_hub==2.8.0 ht
 
 # The two ends of the table of versions in docs/install.md. `compat` keeps their environments in COMPAT.
 COMPAT ?= $(VENV)/compat
-PACKAGES_oldest := torch==2.10.0 transformers==5.17.0 peft==0.19.1 kernels==0.16.2 "numpy<2.4"
+PACKAGES_oldest := torch==2.10.0 transformers==5.17.0 peft==0.20.0 kernels==0.16.2 "numpy<2.4"
 PACKAGES_newest := torch==2.14.1 transformers==5.27.1 peft==0.22.0 kernels==0.19.3
 OLDEST_CUDA := 12.6
 OLDEST_CUDA_HOME ?= $(COMPAT)/cuda-$(OLDEST_CUDA)
