@@ -46,6 +46,7 @@ FAMILIES = {
             **dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "head_dim"], 16),
             **dict.fromkeys(["ffn_hidden_size", "expert_ffn_hidden_size", "v_head_dim"], 32),
             "num_layers": 1,
+            "num_hidden_layers": 2,  # it counts both attentions of a layer
             "n_routed_experts": 4,
             "zero_expert_num": 2,
             "moe_topk": 3,

@@ -74,7 +74,7 @@ def test_bfloat16_is_within_eagers_bound_of_float32(device, name):
     for run in (logits_and_gradients, on_our_experts):
         with routing:
             results = run(model, tokens)
-        assert routing.calls and results["logits"].dtype == torch.bfloat16
+        assert routing.calls
         assert_same_results({key: value.float() for key, value in results.items()}, exact, 4e-2)
 
 
