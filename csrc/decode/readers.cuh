@@ -27,13 +27,6 @@ __device__ __forceinline__ uint4 load_once(const void* address) {
   return v;
 }
 
-template <class T>
-__device__ __forceinline__ T* row_address(T* base, uint32_t row, uint32_t pitch) {
-  T* address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch), "l"(base));
-  return address;
-}
-
 // Without a branch. The load is coherent, since the kernel that writes the operand may still run when this one starts.
 __device__ __forceinline__ uint4 load_or_zeros(const void* address, bool real) {
   uint4 v{};
@@ -124,7 +117,7 @@ class RowMajorReader {
   }
 
  private:
-  __device__ const T* address(int i, int k) const { return row_address(rows_[i], min(k, last_), sizeof(T)); }
+  __device__ const T* address(int i, int k) const { return ptx::offset_by(rows_[i], min(k, last_), sizeof(T)); }
 
   const T* rows_[4];
   int last_;
@@ -180,7 +173,7 @@ class ColumnMajorReader {
   }
 
  private:
-  __device__ const T* address(int k, int i) const { return row_address(top_, min(k, last_) + i, pitch_bytes_); }
+  __device__ const T* address(int k, int i) const { return ptx::offset_by(top_, min(k, last_) + i, pitch_bytes_); }
 
   const T* top_;
   uint32_t pitch_bytes_;
@@ -195,7 +188,7 @@ class PackedReader {
  public:
   using Element = bfloat16;
   static constexpr int kOutputs = 32, kRun = 128 / bits_of(kFormat), kVectors = 4, kLoads = 8 * kVectors / kRun;
-  static constexpr float kFactor = Codec::kShortfall;
+  static constexpr float kFactor = kFormat == Format::kFp8 ? 0x1p56f : Codec::kShortfall;
   struct Loaded {
     uint4 runs[4][kLoads];
     uint32_t scales[2][2];
@@ -237,40 +230,66 @@ class PackedReader {
   __device__ static void multiply(const Projection& p, const Loaded& w, const uint4 (&x)[kOctets][kVectors],
                                   float (&sums)[kOctets][2][4]) {
     const ScaleType type = Codec::scale_type(p.scaling);
-    const Factors factors[] = {Codec::factors(type, w.scales[0][0], w.scales[0][1]),
-                               Codec::factors(type, w.scales[1][0], w.scales[1][1])};
+    if constexpr (kFormat == Format::kFp8) multiply_bytes(type, w, x, sums);
+    else multiply_nibbles(type, w, x, sums);
+  }
+
+ private:
+  // Pair i holds values i and i + 4 of a word, which is the cheapest order.
+  template <int kOctets>
+  __device__ __forceinline__ static void multiply_nibbles(ScaleType type, const Loaded& w,
+                                                          const uint4 (&x)[kOctets][kVectors],
+                                                          float (&sums)[kOctets][2][4]) {
+    const typename Codec::Factors factors[] = {Codec::factors(type, w.scales[0][0], w.scales[0][1]),
+                                               Codec::factors(type, w.scales[1][0], w.scales[1][1])};
 #pragma unroll
     for (int i = 0; i < 2 * kVectors; ++i) {
       const int m = i % 2, v = i / 2;
-      const uint4 first = unpack(w.runs[2 * m], v, factors[m].only(0));
-      const uint4 second = unpack(w.runs[2 * m + 1], v, factors[m].only(1));
+      const auto unpacked = [&](int h) {
+        const uint32_t word = word_of(w.runs[2 * m + h][0], v);
+        const auto f = factors[m].only(h);
+        return uint4{Codec::pair(word & 0x000f000f, f), Codec::template pair<4>(word & 0x00f000f0, f),
+                     Codec::pair(word >> 8 & 0x000f000f, f), Codec::template pair<4>(word >> 8 & 0x00f000f0, f)};
+      };
+      const uint4 first = unpacked(0), second = unpacked(1);
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
-        mma_vectors<Element>(sums[octet][m], first, second, in_like_order(x[octet][v]));
+        const auto [a, b, c, d] = x[octet][v];
+        mma_vectors<Element>(sums[octet][m], first, second,
+                             {permute(a, c, 0x5410), permute(a, c, 0x7632), permute(b, d, 0x5410), permute(b, d, 0x7632)});
       }
     }
   }
 
- private:
-  using Factors = typename Codec::Factors;
-
-  // Eight values. Of four-bit ones pair i holds values i and i + 4, which is the cheapest order.
-  __device__ __forceinline__ static uint4 unpack(const uint4 (&runs)[kLoads], int vector, Factors f) {
-    if constexpr (kFormat == Format::kFp8) {
-      const uint2 bytes{word_of(runs[vector / 2], vector % 2 * 2), word_of(runs[vector / 2], vector % 2 * 2 + 1)};
-      const auto pair = [&](int i) { return Codec::pair(bytes, 2 * i, 2 * i + 1, f); };
-      return {pair(0), pair(1), pair(2), pair(3)};
-    } else {
-      const uint32_t word = word_of(runs[0], vector);
-      return {Codec::pair(word & 0x000f000f, f), Codec::template pair<4>(word & 0x00f000f0, f),
-              Codec::pair(word >> 8 & 0x000f000f, f), Codec::template pair<4>(word >> 8 & 0x00f000f0, f)};
+  // A row has one scale for the warp's whole step, which can therefore wait for the sums. The values stay 2^120 too
+  // small, and the inputs are lifted by 2^64 so that the products do not underflow.
+  template <int kOctets>
+  __device__ __forceinline__ static void multiply_bytes(ScaleType type, const Loaded& w,
+                                                        const uint4 (&x)[kOctets][kVectors],
+                                                        float (&sums)[kOctets][2][4]) {
+    float unscaled[kOctets][2][4] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * kVectors; ++i) {
+      const int m = i % 2, v = i / 2;
+      const auto unpacked = [&](int h) {
+        const uint4& run = w.runs[2 * m + h][v / 2];
+        const uint2 bytes = v % 2 ? uint2{run.z, run.w} : uint2{run.x, run.y};
+        return uint4{Codec::tiny_pair(bytes, 0, 1), Codec::tiny_pair(bytes, 2, 3), Codec::tiny_pair(bytes, 4, 5),
+                     Codec::tiny_pair(bytes, 6, 7)};
+      };
+      const auto lifted = [](uint32_t pair) { return as_bits(__hmul2(as_pair(pair), as_pair(0x5f805f80))); };
+      const uint4 first = unpacked(0), second = unpacked(1);
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        const auto [a, b, c, d] = x[octet][v];
+        mma_vectors<Element>(unscaled[octet][m], first, second, {lifted(a), lifted(b), lifted(c), lifted(d)});
+      }
     }
-  }
-
-  __device__ __forceinline__ static uint4 in_like_order(uint4 v) {
-    if constexpr (kFormat == Format::kFp8) return v;
-    return {__byte_perm(v.x, v.z, 0x5410), __byte_perm(v.x, v.z, 0x7632), __byte_perm(v.y, v.w, 0x5410),
-            __byte_perm(v.y, v.w, 0x7632)};
+#pragma unroll
+    for (int i = 0; i < 8 * kOctets; ++i) {
+      const int octet = i / 8, m = i / 4 % 2;
+      sums[octet][m][i % 4] += unscaled[octet][m][i % 4] * scale_value(type, w.scales[m][i / 2 % 2]);
+    }
   }
 
   uint32_t expert_;

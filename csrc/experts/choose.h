@@ -1,6 +1,7 @@
 // Which kernels run a layer. It depends on nothing but its arguments, so it can be tested and printed without a GPU.
 #pragma once
 
+#include "common/runtime.h"
 #include "decode/stream.h"
 #include "fp8/fp8.h"
 #include "grouped_gemm/grouped_gemm.h"
@@ -19,6 +20,7 @@ struct Conditions {
 // The mean sizes of a group at which the grouped GEMMs overtake the streaming kernels on an H100.
 inline bool streams_faster(const Layer& layer, const Routing& routing) {
   const int slots = routing.slots(), experts = routing.experts;
+  if (experiment() & 4) return true;
   if (layer.up.format != Format::kDense) return slots <= 4 * experts;
   // Columns are read in runs of 128 bytes, and with a concatenated gate of only 64.
   if (layer.up.column_major) return !layer.up.paired() && 2 * slots <= experts;

@@ -3,6 +3,7 @@
 #include "common/scratch.h"
 #include "fp8/casts.h"
 #include "fp8/epilogues.cuh"
+#include "fp8/factors.h"
 #include "fp8/reduction.cuh"
 #include "grouped_gemm/launch.cuh"
 
@@ -24,24 +25,23 @@ class Operands {
     }
     if (is_dense() || weights.flipped) use_row_major_codes();
     if (join == gemm::Join::kPairedAlongN) weights = weights.in_parts();
-    const auto& [first, second] = weights.parts;
-    const gemm::StepScales scales{x.scales,
-                                  {{first.scales, first.first_output}, {second.scales, second.first_output}},
-                                  weights.scaling,
-                                  weights.flipped};
 
-    x.columns /= 2, x.pitch /= 2, x.scales = nullptr, weights.inputs /= 2;
-    for (Weights::Part& part : weights.parts) part.pitch /= 2, part.expert_stride /= 2;
-    plan_ = gemm::plan_rows(product_, join);
-    plan_.problem.scales = scales;
+    Product halved = product_;
+    halved.x.columns /= 2, halved.x.pitch /= 2, halved.x.scales = nullptr, halved.weights.inputs /= 2;
+    for (Weights::Part& part : halved.weights.parts) part.pitch /= 2, part.expert_stride /= 2;
+    plan_ = gemm::plan_rows(halved, join);
   }
 
   gemm::Columns columns() const { return plan_.problem.shape.n; }
 
   template <class Drain>
   void multiply(const typename Drain::Params& params) const {
-    launch(gemm::grouped_gemm_kernel<bfloat16, Reduction, Drain>, gemm::config_of(plan_, product_.stream), plan_.problem,
-           static_cast<const bfloat16*>(product_.weights.bias), params);
+    const auto& [dtype, x, weights, extra, groups, stream] = product_;
+    gemm::Problem problem = plan_.problem;
+    const Scratch factors(factors_bytes(problem.shape, groups.rows));
+    problem.factors = make_factors(problem.shape, x, groups.rows, weights, factors.data(), stream);
+    launch(gemm::grouped_gemm_kernel<bfloat16, Reduction, Drain>, gemm::config_of(plan_, stream), problem,
+           static_cast<const bfloat16*>(weights.bias), params);
   }
 
  private:

@@ -7,6 +7,7 @@
 #include "common/launch.cuh"
 #include "grouped_gemm/drain.cuh"
 #include "grouped_gemm/operand_sums.cuh"
+#include "grouped_gemm/pieces.cuh"
 #include "grouped_gemm/producers.cuh"
 #include "grouped_gemm/reduction.cuh"
 
@@ -58,7 +59,8 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
   const bool biased = kForm != Form::kWeightGrad && Drain::kTakesBias && bias;
   Mailbox mailbox(shared);
   Ring<kStages> ring;
-  Reduction reduction{problem};
+  const auto release_previous = [&] { release(ring.previous_slot()); };
+  const Reduction reduction{problem, shared, warp};
   Drain drain(params, shared, warp);
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
   float accumulators[128] = {};  // no wgmma reads these zeros, but without them this ptxas serialises all (C7515)
@@ -67,12 +69,7 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
 #endif
 
   Tile tile;
-  const auto receive = [&] {
-    const bool more = mailbox.receive(tile);
-    if (more) reduction.expect(tile);
-    return more;
-  };
-  for (bool more = receive();;) {
+  for (bool more = mailbox.receive(tile);;) {
     if (!more || tile.rows <= box * kBox) {
       // No rows for this warpgroup, so the other has the tensor cores to itself. The last tile ends here too.
       const int steps = more ? tile.steps : 1;
@@ -81,7 +78,7 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
         drain.advance(steps);
       }
       if (!more) return ptx::wait_for_tma_stores();
-      more = receive();
+      more = mailbox.receive(tile);
       continue;
     }
 
@@ -91,9 +88,8 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
     drain.begin(tile);
     int step = 0;
     do {
-      const uint32_t a = shared.a(ring.slot(), box), b = shared.b(ring.slot(), 0);
       ptx::wait(shared.full(ring.slot()), ring.parity());
-      reduction.add(accumulators, a, b, tile, step, [&] { release(ring.previous_slot()); });
+      reduction.add(accumulators, ring, tile, step, release_previous);
       if constexpr (kForm == Form::kWeightGrad) sums.add(shared, ring.slot(), step);
       ++ring;
       drain.advance(tile.steps);
@@ -101,21 +97,20 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
     if constexpr (kForm == Form::kWeightGrad) sums.store();
 
     // The tensor cores idle from the wait to the next tile's first step, so whatever can come before it does.
-    const Tile done = tile;
-    more = receive();
+    Tile done = tile;
+    more = mailbox.receive(tile);
     drain.open(done);
-    const auto finish = [&] {
-      ptx::wgmma_wait<0>();
-      ptx::pin(accumulators);
-      release(ring.previous_slot());
-      reduction.finish(accumulators);
-    };
+    const auto finish = [&] { reduction.finish(accumulators, ring, done, release_previous); };
     if (biased) {
       tile_bias.spread();
       finish();
       tile_bias.add_to(accumulators);
     } else {
       finish();
+    }
+    if (kForm == Form::kWeightGrad && done.pieces > 1 && !join_pieces(problem.pieces, done, warp, accumulators)) {
+      done.rows = 0;
+      drain.open(done);
     }
     drain.take(accumulators);
   }
@@ -146,7 +141,7 @@ __global__ __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1) void gr
     if (warp == 0) {
       if (ptx::cluster_rank() == 0) deal_tiles<kForm>(problem, shared);
     } else if (warp == 1) {
-      if (ptx::elect_one()) load_by_tma<kForm>(problem, shared);
+      if (ptx::elect_one()) load_by_tma<kForm, Reduction::kHasFactors>(problem, shared);
     } else if (gathered) {
       load_by_gather<kForm>(problem, shared, warp - 2);
     }

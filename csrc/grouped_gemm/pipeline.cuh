@@ -20,7 +20,8 @@ inline constexpr int kLetters = 2 * kStages;
 // Offsets in dynamic shared memory, whose start has the 1,024-byte alignment that the swizzle needs.
 struct Shared {
   static constexpr int kSlabs = kStages * kStageBytes;
-  static constexpr int kMailbox = kSlabs + kConsumerWarps * kSlabBytes;
+  static constexpr int kFactors = kSlabs + kConsumerWarps * kSlabBytes, kFactorBytes = 4 * (kBoxesB + Factors::kRowsInStage);
+  static constexpr int kMailbox = kFactors + kStages * kFactorBytes;
   static constexpr int kBarriers = kMailbox + kLetters * sizeof(Tile);
   static constexpr int kBytes = kBarriers + 8 * (2 * kStages + kLetters + 1);
 
@@ -31,6 +32,8 @@ struct Shared {
   __device__ uint32_t a(int stage, int box) const { return base + stage * kStageBytes + box * kBoxBytes; }
   __device__ uint32_t b(int stage, int box) const { return a(stage, kBoxesA + box); }
   __device__ uint32_t slab(int consumer_warp) const { return base + kSlabs + consumer_warp * kSlabBytes; }
+  // FP8: a float for each box of B, and then for each row.
+  __device__ uint32_t factors(int stage) const { return base + kFactors + stage * kFactorBytes; }
   __device__ uint32_t letter(int slot) const { return base + kMailbox + slot * sizeof(Tile); }
 
   // Consumers wait for this CTA's loaders, and for the bytes, some of which the other CTA sends.
@@ -74,7 +77,7 @@ class Mailbox {
     ptx::arrive_expecting(posted, sizeof(Tile));
     ptx::store_async(letter, {tile.expert, tile.m, tile.rows, tile.block}, posted);
     ptx::store_async(letter + 16, {tile.boxes, tile.steps, tile.k, tile.skip}, posted);
-    ptx::store_async(letter + 32, {tile.shared}, posted);
+    ptx::store_async(letter + 32, {tile.shared, tile.piece, tile.pieces, tile.place}, posted);
     ++ring_;
   }
 

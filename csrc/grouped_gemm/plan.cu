@@ -10,6 +10,8 @@
 namespace megablocks::gemm {
 namespace {
 
+constexpr int kLeastPiece = 32 * kBox;  // rows. Leaving its sums takes a piece about as long as five steps
+
 struct Axis {
   int64_t size, stride;
 };
@@ -60,6 +62,7 @@ Plan start_plan(const Rows& x, const Groups& groups, Columns n, int64_t most_m_b
   problem.shape.experts = groups.experts;
   problem.shape.n = n;
   problem.tickets = tickets_for(stream);
+  problem.experiment = experiment();
   const int64_t most_tiles = most_m_blocks * n.blocks() + groups.experts;
   require(most_tiles < 1 << 30, "grouped GEMM: expected a result of fewer than 2^30 tiles");
   plan.clusters = int(std::min<int64_t>(sm_budget() / 2, ceil_div(most_m_blocks * n.blocks(), 2)));
@@ -107,6 +110,17 @@ Plan plan_weight_grad(const Rows& x, const Rows& y, int parts, const Groups& gro
   for (int i = 0; i < 2; ++i) problem.b[i] = ragged_map(part_of(y, i, parts));
   problem.shape.m = int(x.columns);
   problem.sums = share_out(sums, problem.shape);
+
+  // An SM's share of the work, in rows of one tile. It ignores the limit on SMs, which must not change any bits.
+  const int tiles = round_up(ceil_div(x.columns, kTileM) * n.blocks(), 2);
+  const int64_t share = groups.rows * tiles / sm_count(), least = std::max<int64_t>(share / 3, kLeastPiece);
+  const int64_t longest = std::max(share + share / 8, 2 * least);
+  problem.pieces = {nullptr, nullptr, tiles, int(longest), int(least)};
+  // A gathered row is in a group once, as a rule. The sums over a group are not made in pieces.
+  if (longest < std::min(x.rows, groups.rows) && !sums.out) {
+    plan.places = groups.rows / least * tiles;
+    plan.clusters = std::max(plan.clusters, std::min(sm_budget(), plan.places) / 2);
+  }
   return plan;
 }
 

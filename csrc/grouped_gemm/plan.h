@@ -9,6 +9,7 @@ namespace megablocks::gemm {
 struct Plan {
   Problem problem;
   int clusters;
+  int places;  // that the weight gradient's `Pieces` need; their memory is left to the caller
 };
 
 // How the two parts of the weights, if there are two, stand for one matrix.

@@ -58,6 +58,7 @@ struct alignas(16) Tile {
   int steps;
   int k, skip;  // kWeightGrad: the group's first row, and how many lines of the first step lie before it
   int shared;   // the cluster's other tile has the same B
+  int piece, pieces, place;  // kWeightGrad: see `Pieces`
 };
 
 // A row-major matrix, measured in chunks of 16 bytes: that makes 32-bit arithmetic reach 64 GiB.
@@ -97,15 +98,26 @@ struct Sums {
   int strip_chunks, team;  // a warp adds up 1, 2, 4 or 8 chunks of a box, each with a team of 32 / that many lanes
 };
 
-// Where both operands are FP8: the scales of a step, one for each row of A and one for each box of B.
-struct StepScales {
-  const float* of_rows;  // [rows of A before the gather, steps]
-  struct Part {
-    const void* scales;
-    int first_output;
-  } parts[2];
-  Scaling scaling;
-  bool flipped;
+// kWeightGrad: a group that would keep its SMs for longer than the whole product should take is cut into pieces. Each
+// leaves its float32 sums in a place of its own, and whichever ends last adds them up in their order.
+struct Pieces {
+  static constexpr int kMost = 32;
+
+  float4* sums;        // [places, a tile]; null if no group is cut. A tile's pieces lie `tiles` places apart
+  unsigned* arrivals;  // [places, warpgroups], zeros at first
+  int tiles;           // of one group, rounded up to whole clusters
+  int longest, least;  // the rows of a group that stays whole, and of a piece
+
+  __device__ int in_group(int rows) const { return sums && rows > longest ? min(rows / least, kMost) : 1; }
+};
+
+// Where both operands are FP8: what the sums are multiplied by after each step. See fp8/factors.h.
+struct Factors {
+  static constexpr int kRowsInStage = kTileM + 4;  // a copy starts at a multiple of 16 bytes
+
+  float* of_rows;   // [steps, pitch]
+  float* of_boxes;  // [experts, blocks along N, steps, kBoxesB]
+  int64_t pitch;
 };
 
 struct Problem {
@@ -113,12 +125,14 @@ struct Problem {
   CUtensorMap extra_a, extra_b[2];
   bool extra_n_major;  // whatever the form
   bool extra_shallow;  // a rank of 16 at most, which is one instruction
-  StepScales scales;
+  Factors factors;
   Gather gather;
   Shape shape;
   int part_columns;   // row forms: where A continues for the second part of the weights
   unsigned* tickets;  // see common/tickets.h
   Sums sums;
+  Pieces pieces;
+  int experiment;
 
   // Row forms: the first column of A that a step reads.
   __device__ int column_of(int step) const {

@@ -15,7 +15,7 @@ template <Form kForm>
 __device__ void deal_tiles(const Problem& problem, Shared shared) {
   const int lane = threadIdx.x % 32, clusters = gridDim.x / kClusterSize;
   unsigned* const tickets = problem.tickets;
-  Schedule<kForm> schedule(problem.shape);
+  Schedule<kForm> schedule(problem.shape, problem.pieces);
   Mailbox mailbox(shared);
   for (int pair = blockIdx.x / kClusterSize, round = 0;; ++round) {
     Tile first = schedule.find(2 * pair), second = schedule.find(2 * pair + 1);
@@ -33,7 +33,7 @@ __device__ void deal_tiles(const Problem& problem, Shared shared) {
 }
 
 // One thread. When the cluster shares B, each CTA fetches every other box for both.
-template <Form kForm>
+template <Form kForm, bool kHasFactors>
 __device__ void load_by_tma(const Problem& problem, Shared shared) {
   const Shape& shape = problem.shape;
   const int rank = ptx::cluster_rank();
@@ -41,7 +41,7 @@ __device__ void load_by_tma(const Problem& problem, Shared shared) {
   Ring<kStages> ring;
   for (Tile tile; mailbox.receive(tile);) {
     for (int step = 0; step < tile.steps; ++step, ++ring) {
-      const bool extra = kForm != Form::kWeightGrad && step >= shape.base_steps;
+      const bool extra = kForm != Form::kWeightGrad && !kHasFactors && step >= shape.base_steps;
       const bool n_major = extra ? problem.extra_n_major : kForm == Form::kRowsNMajor;
       const int stage = ring.slot(), boxes_a = problem.gather.rows && !extra ? 0 : (tile.rows + kBox - 1) / kBox;
       const uint32_t full = shared.full(stage);
@@ -53,7 +53,13 @@ __device__ void load_by_tma(const Problem& problem, Shared shared) {
       const int line = step == 0 ? -tile.skip : 0, row = tile.k + k - tile.skip - line;
 
       ptx::wait(shared.empty(stage), ring.parity() ^ 1);
-      ptx::arrive_expecting(full, (boxes_a + tile.boxes) * kBoxBytes);
+      ptx::arrive_expecting(full, (boxes_a + tile.boxes) * kBoxBytes + kHasFactors * Shared::kFactorBytes);
+      if constexpr (kHasFactors) {
+        const auto& [of_rows, of_boxes, pitch] = problem.factors;
+        const int64_t boxes = (tile.expert * shape.n.blocks() + tile.block) * int64_t{tile.steps} + step;
+        ptx::bulk_load(shared.factors(stage), of_boxes + kBoxesB * boxes, 16, full);
+        ptx::bulk_load(shared.factors(stage) + 16, of_rows + step * pitch + (tile.m & -4), Shared::kFactorBytes - 16, full);
+      }
 #pragma unroll
       for (int box = 0; box < kBoxesB; ++box) {
         if (box >= tile.boxes) break;
@@ -122,12 +128,18 @@ __device__ void load_by_gather(const Problem& problem, Shared shared, int box) {
       const uint32_t lines = shared.a(ring.slot(), box) + 128 * first_line;
       ptx::wait(shared.empty(ring.slot()), ring.parity() ^ 1);
       if (rows > 0 && (kNewRows || step < problem.shape.base_steps)) {
-        // Each address is made just before its copy, which spreads the copies over the step. With the addresses ready
-        // beforehand they leave in one burst, and that stalls the tensor cores for a tenth of the time.
+        const auto destination = [&](int i) { return lines + 16 * (chunk ^ (first_line + 4 * (i % 2))) + 512 * i; };
+        if ((tile.boxes == 1 || problem.experiment & 2) && __all_sync(~0u, kNewRows ? edge <= 0 : edge > 0)) {
+          // A thin product waits for nothing but this warp's instructions. In the row forms a line past the last is
+          // row 0 again, and spoils nothing that is stored.
 #pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          const uint32_t destination = lines + 16 * (chunk ^ (first_line + 4 * (i % 2))) + 512 * i;
-          ptx::cp_async(destination, gather.source.data + column + sources[i], (4 * i < edge) == kNewRows);
+          for (int i = 0; i < 16; ++i) ptx::cp_async(destination(i), gather.source.data + (sources[i] + column), false);
+        } else {
+          // Each address takes a few instructions, which spreads the copies over the step. In one burst they would
+          // stall the tensor cores for a tenth of the time.
+#pragma unroll
+          for (int i = 0; i < 16; ++i)
+            ptx::cp_async(destination(i), gather.source.data + column + sources[i], (4 * i < edge) == kNewRows);
         }
       }
       announce_previous();

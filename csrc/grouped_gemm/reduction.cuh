@@ -1,7 +1,7 @@
 // A consumer warpgroup's sum over the steps of a tile, for 16-bit operands. fp8/reduction.cuh has the same members.
 #pragma once
 
-#include "grouped_gemm/problem.h"
+#include "grouped_gemm/pipeline.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace megablocks::gemm {
@@ -32,15 +32,16 @@ __device__ __forceinline__ void multiply_stage(float (&accumulators)[128], uint3
 template <class T, Form kForm_>
 struct Reduction {
   static constexpr Form kForm = kForm_;
+  static constexpr bool kHasFactors = false;
   const Problem& problem;
+  Shared shared;
+  int warp;
 
-  // A tile has come, and the one before may still be multiplying: the time to start loads.
-  __device__ void expect(const Tile&) {}
-
-  // Starts a step, and calls `release` once the step before has read its stage.
+  // Starts the step in the ring's slot, and calls `release` once the step before has read its own.
   template <class Release>
-  __device__ __forceinline__ void add(float (&accumulators)[128], uint32_t a, uint32_t b, const Tile& tile, int step,
-                                      Release&& release) {
+  __device__ __forceinline__ void add(float (&accumulators)[128], Ring<kStages> ring, const Tile& tile, int step,
+                                      Release&& release) const {
+    const uint32_t a = shared.a(ring.slot(), warp / 4), b = shared.b(ring.slot(), 0);
     if (kForm == Form::kWeightGrad || step < problem.shape.base_steps) {
       multiply_stage<T, kForm>(accumulators, a, b, tile.boxes, step > 0);
     } else if (problem.extra_n_major) {
@@ -52,12 +53,18 @@ struct Reduction {
     if (step > 0) release();
   }
 
-  // The last step has ended.
-  __device__ void finish(float (&)[128]) {}
+  // Waits for the last step.
+  template <class Release>
+  __device__ __forceinline__ void finish(float (&accumulators)[128], Ring<kStages>, const Tile&,
+                                         Release&& release) const {
+    ptx::wgmma_wait<0>();
+    ptx::pin(accumulators);
+    release();
+  }
 
   // Boxes that were not loaded only spoil columns that are not stored.
   template <bool kNMajorB>
-  __device__ __forceinline__ void add_extra(float (&accumulators)[128], uint32_t a, uint32_t b) {
+  __device__ __forceinline__ void add_extra(float (&accumulators)[128], uint32_t a, uint32_t b) const {
     if (problem.extra_shallow) multiply_boxes<T, false, kNMajorB, kBoxesB, 1>(accumulators, a, b, true);
     else multiply_boxes<T, false, kNMajorB, kBoxesB>(accumulators, a, b, true);
   }

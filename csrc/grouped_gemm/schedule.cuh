@@ -27,7 +27,7 @@ __device__ inline int2 place_in_grid(unsigned index, unsigned m_blocks, unsigned
 template <Form kForm>
 class Schedule {
  public:
-  __device__ explicit Schedule(const Shape& shape) : shape_(shape), n_blocks_(shape.n.blocks()) {
+  __device__ Schedule(const Shape& shape, const Pieces& pieces) : shape_(shape), pieces_(pieces), n_blocks_(shape.n.blocks()) {
     if constexpr (kByClass) log_mean_ = __log2f(float(shape.offsets[shape.experts]) / shape.experts);
   }
 
@@ -38,16 +38,22 @@ class Schedule {
     }
     const int owner = __ffs(__ballot_sync(~0u, index < end_)) - 1;
     const int count = __shfl_sync(~0u, count_, owner), first = __shfl_sync(~0u, end_, owner) - count;
-    const int start = __shfl_sync(~0u, start_, owner), rows = __shfl_sync(~0u, rows_, owner);
+    int start = __shfl_sync(~0u, start_, owner), rows = __shfl_sync(~0u, rows_, owner);
     const int m_extent = kByClass ? shape_.m : rows, m_blocks = blocks_of(m_extent);
 
     // An expert that starts in the middle of a cluster puts its last tile there, so that its pairs stay pairs.
     int local = index - first - first % 2;
     if (local < 0) local = count - 1;
+    Tile tile{__shfl_sync(~0u, expert_, owner)};
+    if (kByClass && (tile.pieces = pieces_.in_group(rows)) > 1) {
+      tile.piece = local / pieces_.tiles, local %= pieces_.tiles;
+      tile.place = start / pieces_.least * pieces_.tiles + local;
+      const int steps = (rows + kBox - 1) / kBox, begin = kBox * (steps * tile.piece / tile.pieces);
+      start += begin, rows = min(rows, kBox * (steps * (tile.piece + 1) / tile.pieces)) - begin;
+    }
     const bool filler = local == m_blocks * n_blocks_;
     const int2 place = place_in_grid(local - filler, m_blocks, n_blocks_);
 
-    Tile tile{__shfl_sync(~0u, expert_, owner)};
     tile.m = place.x * kTileM + (kByClass ? 0 : start);
     tile.rows = filler ? 0 : min(kTileM, m_extent - place.x * kTileM);
     tile.block = place.y;
@@ -67,9 +73,10 @@ class Schedule {
 
   __device__ int tiles_of(int rows) const {
     if constexpr (!kByClass) return blocks_of(rows) * n_blocks_;
-    const int size_class = fmaxf(0.f, fminf(kClasses - 1, 2.f * (log_mean_ + 2.f - __log2f(rows))));
+    const int pieces = pieces_.in_group(rows);
+    const int size_class = fmaxf(0.f, fminf(kClasses - 1, 2.f * (log_mean_ + 2.f - __log2f(__fdividef(rows, pieces)))));
     // Even, with a filler if need be: the two tiles of a cluster must take the same number of steps.
-    return size_class == next_class_ ? (blocks_of(shape_.m) * n_blocks_ + 1) & ~1 : 0;
+    return size_class == next_class_ ? pieces * pieces_.tiles : 0;
   }
 
   __device__ void advance() {
@@ -94,6 +101,7 @@ class Schedule {
   }
 
   const Shape& shape_;
+  const Pieces& pieces_;
   const int n_blocks_;
   float log_mean_ = 0.f;
   int next_expert_ = 0, next_class_ = 0, window_end_ = 0;

@@ -1,4 +1,5 @@
 // The products whose result is stored as it is.
+#include "common/scratch.h"
 #include "grouped_gemm/adding_drain.cuh"
 #include "grouped_gemm/launch.cuh"
 #include "grouped_gemm/store_epilogue.cuh"
@@ -20,7 +21,15 @@ void matmul(const Product& product, const float* row_weights, const Rows& out) {
 
 void weight_grad_matmul(Dtype dtype, const Rows& x, const Rows& y, const Groups& groups, const Gradient& out,
                         const GroupSums& sums, cudaStream_t stream) {
-  const Plan plan = plan_weight_grad(x, y, out.count, groups, sums, stream);
+  Plan plan = plan_weight_grad(x, y, out.count, groups, sums, stream);
+  if (experiment() & 8) plan.places = 0;
+  const int64_t sums_bytes = int64_t{4} * kTileM * kTileN * plan.places, arrivals_bytes = 4 * kBoxesA * plan.places;
+  const Scratch pieces(sums_bytes + arrivals_bytes);
+  if (plan.places) {
+    plan.problem.pieces.sums = pieces.data<float4>();
+    plan.problem.pieces.arrivals = pieces.data<unsigned>() + sums_bytes / 4;
+    check_cuda(cudaMemsetAsync(plan.problem.pieces.arrivals, 0, arrivals_bytes, stream), "clearing counters");
+  }
   if (out.write != Write::kStore) return launch_form<Form::kWeightGrad, AddingDrain>(dtype, plan, nullptr, out, stream);
   const Destination destination = destination_of(out, groups.experts);
   if (out.column_major) {

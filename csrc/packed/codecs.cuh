@@ -128,9 +128,12 @@ struct Codec<Format::kFp8> {
   }
 
   // Bytes `low` and `high` of the eight in two words.
+  __device__ __forceinline__ static uint32_t tiny_pair(uint2 words, uint32_t low, uint32_t high) {
+    return permute(words.x, words.y, 0x8080 + 0x11 * low + 0x1100 * high) * 16 & 0x87f087f0;
+  }
+
   __device__ __forceinline__ static uint32_t pair(uint2 words, uint32_t low, uint32_t high, Factors factors) {
-    const uint32_t extended = permute(words.x, words.y, 0x8080 + 0x11 * low + 0x1100 * high);
-    return factors.times(as_pair(extended * 16 & 0x87f087f0));
+    return factors.times(as_pair(tiny_pair(words, low, high)));
   }
 };
 

@@ -36,21 +36,32 @@ class Fragments {
     return {half.part, half.output + column() % (kStrip / 2)};
   }
 
-  // Starts to load the scales of the span from `k` on. A quarter takes the two blocks of one step, for both columns;
-  // or if flipped, a lane takes two inputs of each of the two steps.
-  __device__ __forceinline__ void fetch(const Tile& tile, int joined_part, int k) {
+  // Turns to a part of a tile's weights, and starts to load its first scales.
+  __device__ __forceinline__ void aim(const Tile& tile, int joined_part) {
     const Scaling& scaling = problem_.weights.scaling;
     const Half at = place(tile);
     const Weights::Part& part = problem_.weights.parts[joined_part | at.part];
-    const int last = problem_.weights.inputs - 1;
+    scales_ = part.scales;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      first_scales_[i] = kFlipped ? scaling.index(tile.expert, 0, at.output)
+                                  : scaling.index(tile.expert, part.first_output + at.output + i, 0);
+    }
+    fetch(0);
+  }
+
+  // Starts to load the scales of the span from `k` on. A quarter takes the two blocks of one step, for both columns;
+  // or if flipped, a lane takes two inputs of each of the two steps.
+  __device__ __forceinline__ void fetch(int k) {
+    const Scaling& scaling = problem_.weights.scaling;
+    const int last = problem_.weights.inputs - 1, first = k + (kFlipped ? 2 * lane() : kStep * quarter_);
     uint32_t indices[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      indices[i] = kFlipped ? scaling.index(tile.expert, min(k + kStep * (i / 2) + 2 * lane() + i % 2, last), at.output)
-                            : scaling.index(tile.expert, part.first_output + at.output + i % 2,
-                                            min(k + kStep * (lane() % 4) + 32 * (i / 2), last));
+      indices[i] = kFlipped ? first_scales_[0] + scaling.index(0, min(first + kStep * (i / 2) + i % 2, last), 0)
+                            : first_scales_[i % 2] + scaling.index(0, 0, min(first + 32 * (i / 2), last));
     }
-    load_scales(Codec::scale_type(scaling), part.scales, indices, fetched_);
+    load_scales(Codec::scale_type(scaling), scales_, indices, fetched_);
   }
 
   // The span that was fetched begins.
@@ -66,23 +77,23 @@ class Fragments {
     Factors factors[kFlipped ? 4 : 1];
   };
 
-  // The block from input `k` on, of which only the last 8 bits matter.
-  __device__ __forceinline__ Loaded load(int slot, unsigned k) const {
-    const uint32_t first = first_ + slot * sizeof(Shared::weights[0]), block = k / 32 % 2;
+  // The first or the second block of the step at `k`.
+  __device__ __forceinline__ Loaded load(int slot, unsigned k, int block) const {
+    const uint32_t first = first_ + slot * sizeof(Shared::weights[0]);
     const Factors early = factors_[0], late = factors_[1];
     Loaded loaded;
     if constexpr (kFlipped) {
-      loaded.words[0] = ptx::load_transposed(first + kLineBytes * (k % kDepth));
+      loaded.words[0] = ptx::load_transposed(first + kLineBytes * (k % kDepth + 32 * block));
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         loaded.factors[i] = from_lane(k / kStep % 2 ? late : early, 16 * block + 4 * i + quarter_);
     } else {
 #pragma unroll
       for (int i = 0; i < (2 << kBytes); ++i) {
-        const uint32_t chunk = (k % kDepth / 32 << kBytes) + i / 2;
-        loaded.words[i] = ptx::load_shared16((first ^ 16 * (chunk ^ i % 2)) + 128 * (i % 2));
+        const uint32_t step = k % kDepth / 8 * bits_of(kFormat), chunk = (block << kBytes) + i / 2;
+        loaded.words[i] = ptx::load_shared16((first ^ step ^ 16 * (chunk ^ i % 2)) + 128 * (i % 2));
       }
-      loaded.factors[0] = from_lane(block ? late : early, k / kStep % 4, 4);
+      loaded.factors[0] = from_lane(block ? late : early, k / kStep, 4);
     }
     return loaded;
   }
@@ -125,7 +136,8 @@ class Fragments {
   const Problem& problem_;
   const int warp_;
   const uint32_t quarter_ = lane() % 4, first_ = address_of(shared().weights[0][warp_ / 4]) + first_offset();
-  uint32_t fetched_[4];
+  const void* scales_;
+  uint32_t first_scales_[2], fetched_[4];
   Factors factors_[2];
 };
 

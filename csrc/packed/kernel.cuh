@@ -30,12 +30,12 @@ class Consumer {
     Mailbox mailbox;
     const auto receive = [&] {
       const Tile tile = mailbox.receive();
-      if (tile.expert >= 0) fragments_.fetch(tile, 0, 0);
+      if (tile.expert >= 0) fragments_.aim(tile, 0);
       return tile;
     };
     for (Tile tile = receive(), next; tile.expert >= 0; tile = next) {
       if (tile.strip + warp_ / 4 >= problem_.strips) {
-        stand_by();
+        stand_by(tile);
         next = receive();
         continue;
       }
@@ -48,31 +48,27 @@ class Consumer {
 
  private:
   // The last tile along the columns may have no strip for this warpgroup.
-  __device__ void stand_by() {
+  __device__ void stand_by(const Tile& tile) {
+    const int inputs = problem_.padded_inputs(tile);
     for (int part = 0; part < problem_.joined_parts(); ++part) {
-      for (int k = kStep; k <= problem_.weights.inputs; k += kStep) {
-        rows_.wait_until_full(), rows_.release();
-        if (k % Fragments::kDepth == 0 || k == problem_.weights.inputs) weights_.wait_until_full(), weights_.release();
+      for (int k = 0; k < inputs; k += kStep) {
+        if (k % Fragments::kDepth == 0) weights_.wait_until_full(), weights_.release();
+        if (!(k & (depth_of(tile.rows) - 1))) rows_.wait_until_full(), rows_.release();
       }
     }
     for (int k = 0; k < problem_.rank; k += kStep) rows_.wait_until_full(), rows_.release();
   }
 
-  // The descriptor of the next step's rows.
-  __device__ __forceinline__ uint64_t await_rows() const {
+  // The next stage of the rows, as wgmma takes it.
+  __device__ __forceinline__ uint32_t await_rows() const {
     rows_.wait_until_full();
-    return ptx::matrix_descriptor(address_of(shared().rows[rows_.slot()]), 0);
+    return address_of(shared().rows[0]) % 0x40000 / 16 + rows_.slot() * uint32_t(sizeof(Shared::rows[0]) / 16);
   }
 
-  // The first block of the step at `round + within`.
-  __device__ __forceinline__ auto begin_step(const Tile& tile, int part, int round, unsigned within) {
-    if (within % Fragments::kSpan == 0) {
-      const int next = round + within + Fragments::kSpan;
-      fragments_.turn();
-      if (next < problem_.weights.inputs) fragments_.fetch(tile, part, next);
-    }
-    if (within % Fragments::kDepth == 0) weights_.wait_until_full();
-    return fragments_.load(weights_.slot(), within);
+  // Comes before the step at `k`, which may be past the end.
+  __device__ __forceinline__ void begin_step(unsigned k, unsigned inputs) {
+    if (k % Fragments::kSpan == 0) fragments_.turn(), fragments_.fetch(k + Fragments::kSpan);
+    if (k % Fragments::kDepth == 0 && k < inputs) weights_.wait_until_full();
   }
 
   template <int kUsed>
@@ -103,46 +99,55 @@ class Consumer {
     for (int i = 0; i < kRows / 4; ++i) pairs[i] = gemm::round_pair<bfloat16>(sums[2 * i - i % 2], sums[2 * i - i % 2 + 2]);
   }
 
-  // Each block is unpacked while the one before is multiplied. No product runs on into the next iteration, or ptxas
-  // would serialise them all.
+  // While a block is multiplied, the next is unpacked and the one after it loaded. The last ones are loaded from past
+  // the end, to save branches: the warp's own instructions set the pace. No product runs on into the next iteration, or
+  // ptxas would serialise them all.
   template <int kRows>
   __device__ __forceinline__ void add_part(const Tile& tile, int part, Sums& sums) {
-    const auto add = [&](const Block& block, uint64_t rows) {
+    constexpr unsigned kDepth = depth_of(kRows);
+    const auto add = [&](const Block& block, uint32_t rows) {
       const auto& [first, second] = block;
       ptx::wgmma_begin();
       ptx::wgmma_from_registers<kRows>(sums, {first.x, second.x, first.y, second.y}, rows);
       ptx::wgmma_from_registers<kRows>(sums, {first.z, second.z, first.w, second.w}, rows + 2);
       ptx::wgmma_commit();
     };
-    if (part) fragments_.fetch(tile, part, 0);
-    Block even = fragments_.unpack(begin_step(tile, part, 0, 0));
-    // Stages and spans divide a round. With few rows the instructions are the limit, and unrolling saves a quarter.
-    constexpr int kRound = 256, kUnrolled = kRows <= 2 * kChunk ? kRound / kStep : 1;
-    const int inputs = problem_.weights.inputs;
+    const unsigned inputs = problem_.weights.inputs, stages = ceil_div(inputs, kDepth);
+    if (part) fragments_.aim(tile, part);
+    begin_step(0, kDepth);
+    Block even = fragments_.unpack(fragments_.load(weights_.slot(), 0, 0));
+    typename Fragments::Loaded loaded;
+    constexpr bool kAhead = sizeof(loaded) <= 48;  // there are no registers for more
+    const auto load = [&](unsigned k, int block) { loaded = fragments_.load(weights_.slot(), k, block); };
+    if (kAhead) load(0, 1);
 #pragma unroll 1
-    for (int round = 0; round < inputs; round += kRound) {
-#pragma unroll kUnrolled
-      for (int within = 0; within < kRound; within += kStep) {
-        if (round + within >= inputs) break;
-        const bool last = round + within + kStep == inputs;
-        const uint64_t rows = await_rows();
-        add(even, rows);
-        add(fragments_.unpack(fragments_.load(weights_.slot(), within & -kStep | 32)), rows + 4);
-        if (last || (within + kStep) % Fragments::kDepth == 0) weights_.release();
-        if (!last) {
-          const auto next = begin_step(tile, part, round, (within + kStep) & -kStep);
-          ptx::wgmma_wait<1>();
-          even = fragments_.unpack(next);
-        }
-        ptx::wgmma_wait<0>();
-        rows_.release();
+    for (unsigned stage = 0; stage < stages; ++stage) {
+      const uint32_t rows = await_rows();
+#pragma unroll
+      for (unsigned step = 0; step < kDepth / kStep; ++step) {
+        const unsigned next = stage * kDepth + (step + 1) * kStep;
+        add(even, rows + 8 * kRows * step);
+        if (step > 0) ptx::wgmma_wait<1>();
+        if (!kAhead) load(next - kStep, 1);
+        const Block odd = fragments_.unpack(loaded);
+        if (next % Fragments::kDepth == 0) weights_.release();
+        begin_step(next, stages * kDepth);
+        if (kAhead) load(next, 0);
+        add(odd, rows + 8 * kRows * step + 4);
+        ptx::wgmma_wait<1>();
+        if (!kAhead) load(next, 0);
+        even = fragments_.unpack(loaded);
+        if (kAhead) load(next, 1);
       }
+      ptx::wgmma_wait<0>();
+      rows_.release();
     }
+    if (stages * kDepth % Fragments::kDepth) weights_.release();
   }
 
   template <int kRows>
   __device__ __forceinline__ void add_extra(const Tile& tile, int column, Sums& sums) {
-    uint64_t rows = 0;
+    uint32_t rows = 0;
 #pragma unroll 1
     for (int k = 0; k < problem_.rank;) {
       const uint4 fragment = extra_fragment(problem_, tile.expert, column, k);

@@ -61,7 +61,7 @@ __device__ void load_weights(const Problem& problem) {
     if constexpr (!kFlipped) prefetch_scales(problem, tile, strips);
     mailbox.post(tile);
     for (int part = 0; part < problem.joined_parts(); ++part) {
-      for (int k = 0; k < problem.weights.inputs; k += depth_of(kFormat), ++ring) {
+      for (int k = 0; k < problem.padded_inputs(tile); k += depth_of(kFormat), ++ring) {
         ring.wait_until_empty();
         if (ptx::elect_one()) {
           ptx::arrive_expecting(ring.full(), strips * kStripBytes);
@@ -81,41 +81,44 @@ __device__ void load_weights(const Problem& problem) {
   mailbox.post({-1});
 }
 
-// Eight threads copy a line, so each serves every eighth. The lines past a tile's last keep whatever they held, which
-// only spoils results that are not stored.
+// Eight threads copy a line, so each serves every eighth. A tile's last row fills up its last chunk.
 __device__ inline void load_rows(const Problem& problem, int thread) {
   constexpr int kStride = kRowLoaders / 8, kLines = kTileRows / kStride;
   const int first_line = thread / 8, chunk = thread % 8;
   Mailbox mailbox;
   RowsRing ring;
   for (Tile tile; (tile = mailbox.receive()).expert >= 0;) {
-    const auto copy = [&](const gemm::Matrix& source, const int* gather, int columns) {
+    const int chunks = ceil_div(tile.rows, kChunk);
+    // The parts of the weights, and then the extra steps, which take a stage each.
+#pragma unroll 1
+    for (int part = 0; part < problem.joined_parts() + (problem.rank > 0); ++part) {
+      const bool extra = part == problem.joined_parts();
+      const gemm::Matrix source = extra ? problem.thin : problem.x;
+      const int inputs = extra ? problem.rank : problem.weights.inputs, depth = extra ? kStep : depth_of(tile.rows);
       uint32_t starts[kLines];  // of this thread's lines, in chunks. Each of a line's eight threads looks up three
 #pragma unroll
       for (int j = 0; j < kLines; j += 8) {
         const int row = tile.m + min(first_line + kStride * (j + chunk), tile.rows - 1);
-        starts[j] = (gather ? gather[row] : row) * source.pitch;
+        starts[j] = (problem.gather && !extra ? problem.gather[row] : row) * source.pitch + (extra ? 0 : part * inputs / 8);
       }
 #pragma unroll
       for (int i = kLines - 1; i >= 0; --i) starts[i] = __shfl_sync(kFullWarp, starts[i / 8 * 8], i % 8, 8);
+
 #pragma unroll 1
-      for (int k = 0; k < columns; k += kStep, ++ring) {
-        const int column = k / 8 + chunk;
-        const uint32_t stage = address_of(shared().rows[ring.slot()]);
+      for (int k = 0; k < inputs; ++ring) {
+        uint32_t line = address_of(shared().rows[ring.slot()]) + gemm::swizzled(first_line, chunk);
         ring.wait_until_empty();
+#pragma unroll 1
+        for (const int end = k + depth; k < end; k += kStep, line += 128 * kChunk * chunks) {
+          const uint32_t column = k / 8u + chunk;
 #pragma unroll
-        for (int i = 0; i < kLines; ++i) {
-          if (i % 2 == 0 && kStride * i >= tile.rows) break;
-          const uint32_t line = stage + gemm::swizzled(first_line, chunk) + 128 * kStride * i;
-          ptx::cp_async(line, source.data + column + starts[i], column >= columns / 8);
+          for (int i = 0; i < kLines; ++i) {
+            if (kStride * i % kChunk == 0 && kStride * i == kChunk * chunks) break;
+            ptx::cp_async(line + 128 * kStride * i, source.data + (starts[i] + column), 8 * column >= inputs);
+          }
         }
         ptx::arrive_after_cp_async(address_of(shared().landed + ring.slot()));
       }
-    };
-#pragma unroll 1
-    for (int extra = 0; extra <= (problem.rank > 0); ++extra) {
-      const int columns = extra ? problem.rank : problem.joined_parts() * problem.weights.inputs;
-      copy(extra ? problem.thin : problem.x, extra ? nullptr : problem.gather, columns);
     }
   }
   ptx::commit_cp_async();
@@ -127,8 +130,9 @@ __device__ inline void load_rows(const Problem& problem, int thread) {
 __device__ inline void fence_rows(const Problem& problem) {
   Mailbox mailbox;
   RowsRing ring;
-  while (mailbox.receive().expert >= 0) {
-    for (int step = 0; step < problem.steps(); ++step, ++ring) {
+  for (Tile tile; (tile = mailbox.receive()).expert >= 0;) {
+    const int inputs = problem.joined_parts() * problem.padded_inputs(tile);
+    for (int k = 0; k < inputs + problem.rank; k += k < inputs ? depth_of(tile.rows) : kStep, ++ring) {
       ptx::wait(address_of(shared().landed + ring.slot()), ring.parity());
       ptx::fence_async_proxy();
       if (ptx::elect_one()) ptx::arrive(ring.full());

@@ -20,6 +20,9 @@ inline constexpr int kRowLoaders = 64;  // threads
 // The inputs in a stage of the weights.
 constexpr int depth_of(Format format) { return 8 * kStripBytes / kStrip / bits_of(format); }
 
+// The inputs in a stage of the rows. Waiting for a stage is dear, so it takes as many steps as fit.
+constexpr int depth_of(int rows) { return rows <= kChunk ? 4 * kStep : rows <= kTileRows / 2 ? 2 * kStep : kStep; }
+
 struct alignas(16) Tile {
   int expert;  // negative when the work is over
   int strip, m, rows;
@@ -50,7 +53,10 @@ struct Problem {
   __device__ Half half(int strip, int side) const {
     return paired ? Half{side, kStrip / 2 * strip} : Half{0, kStrip * strip + kStrip / 2 * side};
   }
-  __device__ int steps() const { return joined_parts() * weights.inputs / kStep + ceil_div(rank, kStep); }
+  // Of one part, with the zeros that fill the last stage of the tile's rows.
+  __device__ int padded_inputs(const Tile& tile) const {
+    return (weights.inputs + depth_of(tile.rows) - 1) & -depth_of(tile.rows);
+  }
   __device__ int column_of(Half half) const { return half.part * weights.outputs + half.output; }
 };
 
@@ -60,7 +66,7 @@ inline constexpr int kLetters = 2 * kStages;
 
 struct Shared {
   uint8_t weights[kStages][kStrips][kStripBytes];
-  bfloat16 rows[kStages][kTileRows][kStep];              // under the 128-byte swizzle
+  bfloat16 rows[kStages][kTileRows][kStep];              // step after step, under the 128-byte swizzle
   uint32_t results[kStrips][2][kChunk][kStrip / 2 + 4];  // pairs, padded against bank conflicts
   Tile letters[kLetters];
   struct Barriers {

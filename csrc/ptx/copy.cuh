@@ -11,6 +11,14 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
+// `count` times `bytes` further on, in one instruction.
+template <class T>
+__device__ __forceinline__ T* offset_by(T* base, uint32_t count, uint32_t bytes) {
+  T* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(count), "r"(bytes), "l"(base));
+  return address;
+}
+
 __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -34,7 +42,15 @@ __device__ __forceinline__ void tma_load_both(uint32_t destination, const CUtens
       : "memory");
 }
 
-// The other way. What lies out of bounds is dropped, but `at` may not be negative.
+// A run of bytes. Both addresses and its length are multiples of 16.
+__device__ __forceinline__ void bulk_load(uint32_t destination, const void* source, uint32_t bytes, uint32_t barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(destination), "l"(source), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+// A box from shared memory to a tensor. What lies out of bounds is dropped, but `at` may not be negative.
 __device__ __forceinline__ void tma_store(const CUtensorMap* map, int3 at, uint32_t source) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
                :
@@ -128,6 +144,12 @@ __device__ __forceinline__ uint2 load_shared8(uint32_t address) {
   uint2 v;
   asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
   return v;
+}
+
+__device__ __forceinline__ float load_shared(uint32_t address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  return value;
 }
 
 __device__ __forceinline__ void store_shared(uint32_t address, float value) {

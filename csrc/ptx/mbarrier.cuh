@@ -41,6 +41,26 @@ __device__ __forceinline__ void named_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// The same, and whether any of the threads says yes.
+__device__ __forceinline__ bool named_any(int barrier, int threads, bool yes) {
+  uint32_t any;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %3, 0;\nbar.red.or.pred p, %1, %2, p;\nselp.u32 %0, 1, 0, p;\n}"
+               : "=r"(any)
+               : "r"(barrier), "r"(threads), "r"(uint32_t{yes})
+               : "memory");
+  return any;
+}
+
+// Adds one to a counter in global memory, with no branch, and gives what it held; or zero if not `wanted`.
+__device__ __forceinline__ unsigned count_if(bool wanted, unsigned* counter) {
+  unsigned before = 0;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;\n}"
+               : "+r"(before)
+               : "l"(counter), "r"(uint32_t{wanted})
+               : "memory");
+  return before;
+}
+
 __device__ __forceinline__ void init_barrier(uint32_t barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

@@ -69,7 +69,7 @@ MEGABLOCKS_OPERATOR(cuda_activation_grad_matmul,
 
 bool cuda_weight_grad_matmul(const Tensor& x, const OptionalTensor& gather, const Tensor& y, const Tensor& offsets,
                              const OptionalTensor& row_weights, bool sum_x, bool add, const Tensor& out,
-                             const OptionalTensor& second, const OptionalTensor& sums) {
+                             const OptionalTensor& second, const OptionalTensor& sums) try {
   Admission admit(x);
   const Rows x_rows = admit.rows(x, gather), y_rows = admit.rows(y);
   const auto gradient = add ? admit.buffer(out, second) : gemm::Gradient{admit.weights(out, second)};
@@ -77,6 +77,8 @@ bool cuda_weight_grad_matmul(const Tensor& x, const OptionalTensor& gather, cons
   gemm::weight_grad_matmul(admit.dtype(), x_rows, y_rows, groups_of(offsets, y_rows.rows), gradient,
                            {data_or_null(sums), data_or_null<float>(row_weights), sum_x}, x.stream());
   return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }
 MEGABLOCKS_OPERATOR(cuda_weight_grad_matmul,
                     "Tensor x, Tensor? gather, Tensor y, Tensor offsets, Tensor? row_weights, bool sum_x, bool add, "
