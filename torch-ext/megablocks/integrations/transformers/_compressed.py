@@ -180,7 +180,8 @@ def _empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 def _for_suffix(converter: Any, suffix: str) -> Any:
     """`converter`, for the tensors whose names have exactly this suffix."""
     sides = (converter._original_source_patterns, converter._original_target_patterns)
-    sources, targets = ([f"{pattern.removesuffix('$')}{suffix}$" for pattern in side] for side in sides)
+    end = r"(?!\w)"  # transformers strips a lookahead from a target, but in later releases no `$`
+    sources, targets = ([pattern.removesuffix("$") + suffix + end for pattern in side] for side in sides)
     copy = loading.WeightConverter(sources, targets, [_Stack(), *converter.operations[1:]])
     copy.scope_prefix, copy.base_model_prefix = converter.scope_prefix, converter.base_model_prefix
     return copy
