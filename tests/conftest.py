@@ -5,6 +5,7 @@ import os
 import hypothesis
 import pytest
 import torch
+import torch.distributed as dist
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -68,3 +69,11 @@ def kernel_device(request):
     pytest.importorskip("triton")
     with dispatch.force("triton"):
         yield torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(scope="module")
+def mesh():
+    """This process as the one rank of a group."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()

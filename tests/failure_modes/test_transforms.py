@@ -7,7 +7,6 @@ import functools
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
@@ -259,13 +258,6 @@ class Quantised(Wrapper):
         if operator.namespace != "aten":
             return NotImplemented
         return tree_map_only(torch.Tensor, cls, super().__torch_dispatch__(operator, types, args, kwargs))
-
-
-@pytest.fixture(scope="module")
-def mesh():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield dist.init_device_mesh("cpu", (1,))
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("name", WITH_OPERATORS)

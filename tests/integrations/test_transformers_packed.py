@@ -8,6 +8,7 @@ import types
 
 import pytest
 import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.utils import parametrize
 
 from megablocks import functional
@@ -182,9 +183,11 @@ def test_fp8_experts_that_cannot_run_are_refused_on_loading(tmp_path, fp8_anywhe
     message = rf"cannot run model\.layers\.0\.mlp\.experts: .*{message}"
     try:
         model = AutoModel.from_pretrained(tmp_path / "packed", experts_implementation="eager")
-    except RuntimeError as error:
-        assert options == {"features": 192} and "ignore_mismatched_sizes" in str(error)
-        pytest.skip("this transformers refuses the scales' shape by itself")
+    except RuntimeError:  # later releases check the scales' shape themselves, before we see the model
+        assert options == {"features": 192}
+        with pytest.raises(RuntimeError, match="mismatched"):
+            load(tmp_path / "packed", experts_implementation="megablocks")
+        return
     with pytest.raises(ValueError, match=message):
         load(tmp_path / "packed", experts_implementation="megablocks")
     with pytest.raises(ValueError, match=message):
@@ -222,6 +225,18 @@ def test_an_adapter_on_fp8_codes_is_refused(tmp_path, fp8_anywhere):
     parametrize.register_parametrization(experts_of(model), "down_proj", torch.nn.Identity())
     with pytest.raises(ValueError, match=r"down_proj: .* got a parametrization"):
         model(random_tokens("cpu"))
+
+
+@pytest.mark.parametrize("keep", [False, True], ids=["FP8Experts", "keep_packed"])
+def test_fp8_codes_that_fsdp_has_cast_are_refused(tmp_path, fp8_anywhere, mesh, keep):
+    expanded = write_compressed_checkpoint(tmp_path, "fp8-block") if keep else write_fp8_checkpoint(tmp_path)
+    cast, spared = (experts_of(load(tmp_path / "packed", keep, experts_implementation="megablocks")) for _ in range(2))
+    x, ids, weights = torch.randn(9, 256).bfloat16(), torch.randint(8, (9, 2)), torch.rand(9, 2).bfloat16()
+    sharding = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
+    with pytest.raises(ValueError, match=r"gate_up_proj: expected FP8 .* got torch\.bfloat16.* ignored_params"):
+        fully_shard(cast.requires_grad_(False), **sharding)(x, ids, weights)  # frozen, as under an adapter
+    fully_shard(spared, **sharding, ignored_params=set(spared.parameters()))
+    assert_rows_close(spared(x, ids, weights), experts_of(expanded)(x.float(), ids, weights.float()), 2e-2)
 
 
 # keep_packed

@@ -71,11 +71,15 @@ def _read_packed(experts: Any, ours: str, theirs: str) -> Any:
             f"{theirs}: expected the FP8 codes as they are stored, got a parametrization of them. "
             "Call megablocks.integrations.peft.fuse_adapters(model) before peft adds its adapters."
         )
+    if (dtype := getattr(experts, theirs).dtype).itemsize > 1:  # cast codes cannot be told from dense weights
+        raise ValueError(
+            f"{theirs}: expected FP8 or FP4 codes beside its scales, got {dtype}. If FSDP2's param_dtype has cast "
+            "them, pass the experts' parameters to fully_shard as ignored_params. If the checkpoint has them dense, "
+            "name the module in its modules_to_not_convert."
+        )
     gated = theirs == "gate_up_proj"
     if f"{theirs}_scale" in stored:
         return _fp8(_frozen(experts, theirs), _frozen(experts, f"{theirs}_scale"), gated)
-    if getattr(experts, theirs).element_size() > 1:  # the checkpoint left this one dense
-        return getattr(experts, theirs)
 
     values, scales = _frozen(experts, theirs), _frozen(experts, f"{theirs}_scale_inv")
     if values.dtype == torch.int8:
