@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import megablocks
-from megablocks.__main__ import main
+from megablocks.__main__ import _choices, main
+from megablocks.backend import dispatch
 
 LAYERS = {
     "": "MoE dMoE",
@@ -108,3 +110,11 @@ def test_the_report_names_what_will_run(capsys):
     on_gpu = torch.cuda.is_available()
     assert report["primitives"] == ("CUDA" if on_gpu and report["CUDA library"] == "loaded" else "PyTorch")
     assert report["grouped_gemm"].endswith("Triton" if on_gpu else "PyTorch")
+
+
+@pytest.mark.skipif(not dispatch.has_compiled_library(), reason="needs the compiled library")
+def test_the_report_words_each_answer_of_the_chooser():
+    hopper, ampere = dict(_choices(9)), dict(_choices(8))
+    assert hopper["bfloat16 training"] == "CUDA, Hopper GEMM" and hopper["FP8 training"].endswith("in FP8")
+    assert hopper["MXFP4 prefill"].endswith("that unpacks") and ampere["MXFP4 decoding"].endswith("streaming")
+    assert ampere["FP8 training"].startswith("composed")

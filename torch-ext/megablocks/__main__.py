@@ -16,13 +16,21 @@ from .backend.mxfp4 import MXFP4Weight
 from .backend.operands import Layer, Projection, Routing
 
 _BACKEND_NAMES = {"cuda": "CUDA", "triton": "Triton", "metal": "Metal", "reference": "PyTorch"}
-_KERNEL_NAMES = {"stream": "CUDA, streaming", "dense": "CUDA, Hopper GEMM", "packed": "CUDA, Hopper GEMM that unpacks"}
-_CALLS = (  # its name, whether the weights are packed, the tokens, and whether it trains
-    ("bfloat16 training", False, 8192, True),
-    ("bfloat16 prefill", False, 8192, False),
-    ("bfloat16 decoding", False, 1, False),
-    ("MXFP4 prefill", True, 8192, False),
-    ("MXFP4 decoding", True, 1, False),
+_COMPOSED = "composed of the operations below"
+_KERNEL_NAMES = {
+    "stream": "CUDA, streaming",
+    "dense": "CUDA, Hopper GEMM",
+    "packed": "CUDA, Hopper GEMM that unpacks",
+    "fp8": "CUDA, Hopper GEMM in FP8",
+    "none": _COMPOSED,
+}
+_CALLS = (  # its name, whether the weights are packed, the precision, the tokens, and whether it trains
+    ("bfloat16 training", False, None, 8192, True),
+    ("bfloat16 prefill", False, None, 8192, False),
+    ("bfloat16 decoding", False, None, 1, False),
+    ("FP8 training", False, "fp8", 8192, True),
+    ("MXFP4 prefill", True, None, 8192, False),
+    ("MXFP4 decoding", True, None, 1, False),
 )
 
 
@@ -52,23 +60,27 @@ def _implementations(device: torch.device) -> Iterator[tuple[str, str]]:
 
 
 def _expert_kernels(device: torch.device) -> Iterator[tuple[str, str]]:
-    """What the chooser says of a layer with 64 experts, 8 of them for each token."""
-    if device.type != "cuda" or not dispatch.runs_cuda(torch.cuda.current_device()):
-        yield "experts", "composed of the operations below"
-        return
+    if device.type == "cuda" and dispatch.runs_cuda(torch.cuda.current_device()):
+        yield from _choices(torch.cuda.get_device_capability()[0])
+    else:
+        yield "experts", _COMPOSED
+
+
+def _choices(major: int) -> Iterator[tuple[str, str]]:
+    """What the chooser says of a layer with 64 experts, 8 of them for each token, at this compute capability."""
 
     def weight(outputs: int, packed: bool) -> Weight:
         blocks = torch.empty(64, outputs, 32, 16, dtype=torch.uint8, device="meta")
         dense = blocks.new_empty(64, outputs, 1024, dtype=torch.bfloat16)
         return MXFP4Weight(blocks, blocks.new_empty(blocks.shape[:3])) if packed else dense
 
-    major, swiglu = torch.cuda.get_device_capability()[0], Activation(Function.SILU, Gate.CONCATENATED)
-    for name, packed, tokens, training in _CALLS:
+    swiglu = Activation(Function.SILU, Gate.CONCATENATED)
+    for name, packed, precision, tokens, training in _CALLS:
         x = torch.empty(tokens, 1024, dtype=torch.bfloat16, device="meta")
         routing = Routing(x.new_empty(tokens, 8, dtype=torch.int64), x.new_empty(tokens, 8))
-        layer = Layer(Projection(weight(2048, packed)), Projection(weight(1024, packed)), swiglu)
+        layer = Layer(Projection(weight(2048, packed)), Projection(weight(1024, packed)), swiglu, precision == "fp8")
         kernels = native.choose(x, routing, layer, major=major, training=training, batch_invariant=False)
-        yield name, _KERNEL_NAMES.get(kernels, "composed of the operations below")
+        yield name, _KERNEL_NAMES[kernels.partition(":")[0]]
 
 
 def main() -> None:
