@@ -72,7 +72,7 @@ def _run(self: Any, x: Tensor, ids: Tensor, weights: Tensor, w_up: Tensor, w_dow
 
 
 # By exact name, so that a subclass's own `forward` is never replaced.
-_FORWARDS: dict[str | None, Callable[..., Any]] = {
+_FORWARDS: dict[str | None, Any] = {
     f"transformers.models.{model}.modeling_{model}.{name}": forward
     for model, name, forward in [
         ("llama4", "Llama4TextMoe", _llama4_block),

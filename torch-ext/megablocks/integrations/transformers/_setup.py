@@ -69,7 +69,7 @@ def convert(model: Any) -> Any:
 
     Experts on transformers' interface get `experts_implementation="megablocks"`, and the others a `forward` of ours.
     """
-    if not isinstance(model, nn.Module) or not hasattr(model, "set_experts_implementation"):
+    if not (hasattr(model, "named_modules") and hasattr(model, "set_experts_implementation")):
         raise TypeError(f"model: expected a transformers model, got {type(model).__name__}")
     outside = {name: (module, forward) for name, module in model.named_modules() if (forward := our_forward(module))}
     inside = any(map(has_experts_interface, model.modules()))
