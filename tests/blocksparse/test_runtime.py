@@ -164,7 +164,7 @@ def test_bad_arguments():
         (TypeError, "matrix", lambda: bs.from_stk(x)),
         (TypeError, "repeats", lambda: bs.repeat(x, LAYOUT, 2, 2)),
         (TypeError, "fill_value", lambda: bs.to_dense(x, LAYOUT, 2, None)),
-        (TypeError, "triton_block_size", lambda: bs.repeat_interleave(x, LAYOUT, 1, 2, LAYOUT)),
+        (TypeError, "triton_block_size", lambda: bs.repeat_interleave(x, LAYOUT, 1, 2, LAYOUT.tolist())),
         (TypeError, "layout_cache", lambda: bs.softmax(x, LAYOUT, 2, layout_cache=True)),
         (TypeError, "sparsity_layout", lambda: bs.softmax(x, LAYOUT.tolist(), 2)),
     ]:

@@ -34,7 +34,8 @@ def _routing(tokens):
     logits = torch.randn(tokens, EXPERTS)
     ids = logits.index_fill(1, torch.tensor(IDLE_EXPERT), -torch.inf).topk(TOP_K).indices
     ids[1::5, 1], ids[2::7, 3], ids[3:4] = -1, EXPERTS, -1
-    bin_ids, indices = torch.where(ids < 0, EXPERTS, ids).flatten().sort(stable=True)
+    sort_keys = torch.where(ids < 0, EXPERTS, ids)
+    bin_ids, indices = sort_keys.flatten().sort(stable=True)
     counts = bin_ids.bincount(minlength=EXPERTS)[:EXPERTS]
     kept, rows = bin_ids < EXPERTS, indices.argsort()
     offsets = torch.cat([torch.zeros(1, dtype=torch.int64), counts.cumsum(0)])
@@ -53,6 +54,7 @@ def _routing(tokens):
         "logits": logits,
         "selection_bias": torch.randn(EXPERTS),
         "ids": ids,
+        "sort_keys": sort_keys,
         "weights": torch.rand(tokens, TOP_K) + 0.5,
         "counts": counts,
         **{name: tensor.int() for name, tensor in int32.items()},

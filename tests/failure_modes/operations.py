@@ -112,6 +112,8 @@ CALLS = {
     "functional.update_selection_bias": updated_bias,
 
     "gg_ops.gmm": lambda rows, w_down, counts: gg_ops.gmm(rows, w_down, counts),
+    "gg_ops.permute": lambda x, sort_keys: gg_ops.permute(x, sort_keys),
+    "gg_ops.unpermute": lambda rows, slot_rows, weights: gg_ops.unpermute(rows, slot_rows.T.flatten(), weights),
     "gg_backend.gmm": lambda rows, other_rows, counts: gg_backend.gmm(rows, other_rows, counts, trans_a=True),
 
     "megablocks.cumsum": lambda ids: megablocks.cumsum(ids, 0),
@@ -251,7 +253,8 @@ PLAIN_TORCH = [
     *named("stk.ops.mul", "stk.ops.sum", "stk.ops.ones_like", "stk.ops.to_", "stk.ops.row_indices"),
 ]
 FOLLOWING_AUTOCAST = named(
-    *("functional.moe_experts", "gg_", "ops.gather", "ops.scatter", "ops.padded", "ops.binned"),
+    *("functional.moe_experts", "functional.grouped_experts", "gg_ops.gmm", "gg_backend"),
+    *("ops.gather", "ops.scatter", "ops.padded", "ops.binned"),
     *("blocksparse.matmul", "stk.ops.sdd", "stk.ops.dsd", "stk.ops.dds"),
 )
 

@@ -16,7 +16,7 @@ HUGE = {torch.uint16: 2**15 + 1, torch.uint32: 2**31 + 2**16 + 1, torch.uint64: 
 SIGNED_ONLY = named(
     *("gpt_oss", "stk.", "blocksparse.from_stk", "routing.mask_indices_by_tp", "routing.inplace_unique"),
     *("megablocks.cumsum", "megablocks.exclusive", "megablocks.inclusive", "megablocks.sort", "megablocks.argsort"),
-    *("ops.sort", "ops.inclusive", "ops.exclusive"),
+    *("ops.sort", "ops.inclusive", "ops.exclusive", "gg_ops.unpermute"),
 )
 WITH_INTEGERS = [
     name
@@ -95,7 +95,7 @@ def test_huge_counts_do_not_wrap_into_valid_ones():
     counts, mlp = torch.tensor([2**64 - 1, 2**63, 2, 1], dtype=torch.uint64), build().experts.mlp
     with pytest.raises(ValueError, match="batch_sizes: expected a sum of at most"):
         CALLS["gg_ops.gmm"](torch.ones(3, 2), torch.ones(4, 2, 2), counts)
-    with pytest.raises(ValueError, match="tokens_per_expert: expected counts that sum to at most"):
+    with pytest.raises(ValueError, match="tokens_per_expert: expected a sum of at most"):
         mlp(torch.ones(3, 16), counts)
     ends = torch.tensor([1, 2**64 - 1], dtype=torch.uint64)
     assert ops.replicate(torch.tensor([[5, 7]]), ends, 3).tolist() == [[5, 7, 7]]

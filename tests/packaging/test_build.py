@@ -52,7 +52,7 @@ def test_hopper_code_is_sm_90a_and_the_rest_runs_from_sm_80_on(monkeypatch, cuda
     if blackwell:
         portable += ["-gencode=arch=compute_100,code=[sm_100]", "-gencode=arch=compute_120,code=[sm_120]"]
     for source, flags in gencode(cuda).items():
-        assert flags == (hopper if source.startswith(("csrc/grouped_gemm/", "csrc/packed/mxfp4_gemm")) else portable)
+        assert flags == (hopper if source.startswith(("csrc/grouped_gemm/", "csrc/packed/", "csrc/fp8/")) else portable)
 
 
 def test_the_hubs_builder_can_build_every_backend():
