@@ -57,7 +57,6 @@ inline const DeviceInfo& current_device() {
   return devices[device];
 }
 
-inline int experiment() { const char* e = getenv("MBX"); return e ? atoi(e) : 0; }
 inline int sm_count() { return current_device().sm_count; }
 
 // The user's settings, for the whole process: see backend/settings.py.

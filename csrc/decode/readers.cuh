@@ -180,17 +180,17 @@ class ColumnMajorReader {
   int last_;
 };
 
-// A lane reads 32 inputs of each of four rows, which share a scale: in one load, or for FP8 in two.
+// A lane reads 16 bytes of each of four rows, and the scale that they share.
 template <Format kFormat>
 class PackedReader {
   using Codec = megablocks::Codec<kFormat>;
 
  public:
   using Element = bfloat16;
-  static constexpr int kOutputs = 32, kRun = 128 / bits_of(kFormat), kVectors = 4, kLoads = 8 * kVectors / kRun;
+  static constexpr int kOutputs = 32, kRun = 128 / bits_of(kFormat), kVectors = kRun / 8;
   static constexpr float kFactor = kFormat == Format::kFp8 ? 0x1p56f : Codec::kShortfall;
   struct Loaded {
-    uint4 runs[4][kLoads];
+    uint4 runs[4];
     uint32_t scales[2][2];
   };
 
@@ -211,11 +211,8 @@ class PackedReader {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const int output = min(outputs_[m] + 8 * h, p.outputs - 1);
-#pragma unroll
-        for (int i = 0; i < kLoads; ++i) {
-          const uint32_t run = top + output * pitch + min(uint32_t(k) / kRun + 4 * i, pitch - 1);
-          loaded.runs[2 * m + h][i] = load_once(static_cast<const uint4*>(part.values) + run);
-        }
+        const uint32_t run = top + output * pitch + min(uint32_t(k) / kRun, pitch - 1);
+        loaded.runs[2 * m + h] = load_once(static_cast<const uint4*>(part.values) + run);
         scales[h] = p.scaling.index(expert_, part.first_output + output, min(k, p.inputs - 1));
       }
       load_scales(Codec::scale_type(p.scaling), part.scales, scales, loaded.scales[m]);
@@ -246,7 +243,7 @@ class PackedReader {
     for (int i = 0; i < 2 * kVectors; ++i) {
       const int m = i % 2, v = i / 2;
       const auto unpacked = [&](int h) {
-        const uint32_t word = word_of(w.runs[2 * m + h][0], v);
+        const uint32_t word = word_of(w.runs[2 * m + h], v);
         const auto f = factors[m].only(h);
         return uint4{Codec::pair(word & 0x000f000f, f), Codec::template pair<4>(word & 0x00f000f0, f),
                      Codec::pair(word >> 8 & 0x000f000f, f), Codec::template pair<4>(word >> 8 & 0x00f000f0, f)};
@@ -267,28 +264,28 @@ class PackedReader {
   __device__ __forceinline__ static void multiply_bytes(ScaleType type, const Loaded& w,
                                                         const uint4 (&x)[kOctets][kVectors],
                                                         float (&sums)[kOctets][2][4]) {
-    float unscaled[kOctets][2][4] = {};
 #pragma unroll
-    for (int i = 0; i < 2 * kVectors; ++i) {
-      const int m = i % 2, v = i / 2;
-      const auto unpacked = [&](int h) {
-        const uint4& run = w.runs[2 * m + h][v / 2];
-        const uint2 bytes = v % 2 ? uint2{run.z, run.w} : uint2{run.x, run.y};
-        return uint4{Codec::tiny_pair(bytes, 0, 1), Codec::tiny_pair(bytes, 2, 3), Codec::tiny_pair(bytes, 4, 5),
-                     Codec::tiny_pair(bytes, 6, 7)};
-      };
-      const auto lifted = [](uint32_t pair) { return as_bits(__hmul2(as_pair(pair), as_pair(0x5f805f80))); };
-      const uint4 first = unpacked(0), second = unpacked(1);
+    for (int m = 0; m < 2; ++m) {
+      float unscaled[kOctets][4] = {};
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        const auto [a, b, c, d] = x[octet][v];
-        mma_vectors<Element>(unscaled[octet][m], first, second, {lifted(a), lifted(b), lifted(c), lifted(d)});
+      for (int v = 0; v < kVectors; ++v) {
+        const auto unpacked = [&](int h) {
+          const uint4& run = w.runs[2 * m + h];
+          const uint2 bytes = v ? uint2{run.z, run.w} : uint2{run.x, run.y};
+          return uint4{Codec::tiny_pair(bytes, 0, 1), Codec::tiny_pair(bytes, 2, 3), Codec::tiny_pair(bytes, 4, 5),
+                       Codec::tiny_pair(bytes, 6, 7)};
+        };
+        const auto lifted = [](uint32_t pair) { return as_bits(__hmul2(as_pair(pair), as_pair(0x5f805f80))); };
+        const uint4 first = unpacked(0), second = unpacked(1);
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet) {
+          const auto [a, b, c, d] = x[octet][v];
+          mma_vectors<Element>(unscaled[octet], first, second, {lifted(a), lifted(b), lifted(c), lifted(d)});
+        }
       }
-    }
 #pragma unroll
-    for (int i = 0; i < 8 * kOctets; ++i) {
-      const int octet = i / 8, m = i / 4 % 2;
-      sums[octet][m][i % 4] += unscaled[octet][m][i % 4] * scale_value(type, w.scales[m][i / 2 % 2]);
+      for (int i = 0; i < 4 * kOctets; ++i)
+        sums[i / 4][m][i % 4] += unscaled[i / 4][i % 4] * scale_value(type, w.scales[m][i / 2 % 2]);
     }
   }
 

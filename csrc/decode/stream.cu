@@ -208,7 +208,7 @@ void run_pass(Pass pass, cudaStream_t stream) {
     const Routing& routing = pass.routing;
     // A second octet costs a third of the blocks. Only unpacking needs them all, to hide its arithmetic.
     const bool crowded =
-        routing.tokens > 8 && (bits_of(pass.projection.format) > 4 || routing.slots() > 6 * routing.experts);
+        routing.tokens > 8 && (pass.projection.format == Format::kDense || routing.slots() > 6 * routing.experts);
     crowded ? launch_pass<Reader, 2>(pass, stream) : launch_pass<Reader, 1>(pass, stream);
   };
   const Format format = pass.projection.format;

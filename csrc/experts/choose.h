@@ -1,7 +1,6 @@
 // Which kernels run a layer. It depends on nothing but its arguments, so it can be tested and printed without a GPU.
 #pragma once
 
-#include "common/runtime.h"
 #include "decode/stream.h"
 #include "fp8/fp8.h"
 #include "grouped_gemm/grouped_gemm.h"
@@ -20,17 +19,16 @@ struct Conditions {
 // The mean sizes of a group at which the grouped GEMMs overtake the streaming kernels on an H100.
 inline bool streams_faster(const Layer& layer, const Routing& routing) {
   const int slots = routing.slots(), experts = routing.experts;
-  if (experiment() & 4) return true;
-  if (layer.up.format != Format::kDense) return slots <= 4 * experts;
+  if (layer.up.format != Format::kDense) return slots <= (layer.up.format == Format::kFp8 ? 6 : 7) * experts;
   // Columns are read in runs of 128 bytes, and with a concatenated gate of only 64.
-  if (layer.up.column_major) return !layer.up.paired() && 2 * slots <= experts;
+  if (layer.up.column_major) return (layer.up.paired() ? 8 : 2) * slots <= experts;
   return slots <= (layer.down.column_major ? 2 : 4) * experts;
 }
 
-// Likewise for FP8 products. Casting dense weights takes as long as FP8 saves on about a thousand rows.
+// Casting dense weights takes as long as FP8 saves on about a thousand rows.
 inline bool fp8_is_faster(const Layer& layer, const Routing& routing) {
   const bool is_cast = layer.up.format != Format::kDense || (layer.up.parts[0].casts && layer.down.parts[0].casts);
-  return routing.rows >= int64_t{is_cast ? 64 : 1024} * routing.experts;
+  return is_cast || routing.rows >= 1024 * routing.experts;
 }
 
 inline Kernels choose_gemm(const Layer& layer, const Routing& routing, const Conditions& conditions) {

@@ -69,7 +69,6 @@ void forward(const Pass& given, void* x, const Kept& kept, void* out) {
   }
   const bool in_fp8 = kernels == Kernels::kFp8;
   const Scratch activated(in_fp8 ? fp8::rows_bytes(map.rows, features) : int64_t{2} * map.rows * features);
-  const Scratch results = new_rows(map, map.sorted ? 0 : hidden);
   const Scratch thin = new_rows(map, kept.preact ? 0 : std::max(up_adapter.rank(), down_adapter.rank()));
   const Rows between = in_fp8 ? fp8::rows_in(activated.data(), map.rows, features) : rows_of(map, activated.data(), features);
 
@@ -79,6 +78,7 @@ void forward(const Pass& given, void* x, const Kept& kept, void* out) {
   products.activated_matmul(
       product_of(pass, gathered(map, x, hidden), up, up_adapter, kept.preact ? kept.up_thin : thin.data()),
       rows_of(map, kept.preact, up.columns()), between);
+  const Scratch results = new_rows(map, map.sorted ? 0 : hidden);
   products.matmul(product_of(pass, between, down, down_adapter, kept.preact ? kept.down_thin : thin.data()),
                   map.sorted ? row_weights_of(map) : nullptr, rows_of(map, map.sorted ? out : results.data(), hidden));
   if (!map.sorted) combine_rows(pass, results.data(), map.expert_weights, out);
@@ -104,9 +104,6 @@ void down_backward(const Pass& pass, void* grad, const Kept& kept, const Matrix&
                grad_expert_weights},
               stream);
   }
-  if (parameters.weights.count) {
-    to_weights(pass, grad_rows, weighted_rows, parameters.weights, {parameters.bias, row_weights, true});
-  }
   if (const int rank = parameters.adapter.rank()) {
     to_weights(pass, weighted_rows, rows_of(map, thin.data(), rank), {parameters.adapter.a.transposed()});
     if (row_weights) {  // each row is a token with one slot
@@ -116,6 +113,10 @@ void down_backward(const Pass& pass, void* grad, const Kept& kept, const Matrix&
               stream);
     }
     to_weights(pass, grad_rows, rows_of(map, row_weights ? thin.data() : kept.down_thin, rank), {parameters.adapter.b});
+  }
+  // Last, here and for up: once a gradient has been added to a buffer, no lack of memory may have the pass run again.
+  if (parameters.weights.count) {
+    to_weights(pass, grad_rows, weighted_rows, parameters.weights, {parameters.bias, row_weights, true});
   }
 }
 
@@ -137,11 +138,11 @@ void up_backward_to_parameters(const Pass& pass, void* grad_preact, void* grad_t
   const auto& [kernels, layer, map, stream] = pass;
   const auto& [weights, bias, adapter] = parameters;
   const Rows tokens = gathered(map, x, layer.up.inputs), rows = rows_of(map, grad_preact, layer.up.columns());
-  if (weights.count) to_weights(pass, tokens, rows, {weights.transposed(), weights.write}, {bias, nullptr, false});
   if (const int rank = adapter.rank()) {
     to_weights(pass, tokens, rows_of(map, grad_thin, rank), {adapter.a.transposed()});
     to_weights(pass, rows, rows_of(map, kept.up_thin, rank), {adapter.b});
   }
+  if (weights.count) to_weights(pass, tokens, rows, {weights.transposed(), weights.write}, {bias, nullptr, false});
 }
 
 }  // namespace megablocks

@@ -9,58 +9,58 @@
 namespace megablocks::fp8 {
 namespace {
 
-constexpr int kThreads = 128, kInFlight = 8;
+constexpr int kThreads = 256, kTeam = 4;  // a warp takes 8 runs of scales, and writes whole sectors
 
 int64_t pitch_of(int64_t rows) { return round_up(rows, 4) + gemm::Factors::kRowsInStage; }
 int64_t boxes_of(const gemm::Shape& shape) { return int64_t{gemm::kBoxesB} * shape.experts * shape.n.blocks(); }
 
-// `load(step)` gives the bits of a scale.
+// Called by a whole warp. The members of a team take every fourth step.
 template <class Load>
-__device__ void follow(ScaleType type, int steps, Load&& load, float* out, int64_t stride) {
-  float before = 0.f, least = FLT_MIN;
-  for (int first = 0; first < steps; first += kInFlight) {
-    uint32_t bits[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) bits[i] = load(min(first + i, steps - 1));
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      // A scale far below the largest so far, such as that of a block of zeros, would make the sums overflow. It is
-      // raised to 2^-45 of that one, which float32 could not tell from nothing either.
-      float scale = scale_value(type, bits[i]);
-      least = fmaxf(least, fabsf(scale) * 0x1p-45f);
-      if (fabsf(scale) < least) scale = least;
-      if (first + i > 0 && first + i < steps) out[(first + i - 1) * stride] = __fdividef(before, scale);
-      before = scale;
-    }
+__device__ void follow(bool real, int steps, Load&& scale_at, float* __restrict__ out, int64_t stride) {
+  const int member = threadIdx.x % kWarpSize / 8;
+  float largest = 0.f;
+#pragma unroll 8
+  for (int step = member; step < steps; step += kTeam) largest = fmaxf(largest, fabsf(scale_at(step)));
+  for (int distance = 8; distance < kWarpSize; distance *= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(kFullWarp, largest, distance));
+
+  // A scale far below the largest, such as that of a block of zeros, would make the sums overflow. It is raised to
+  // 2^-45 of that one, which float32 could not tell from nothing either.
+  const float least = fmaxf(largest * 0x1p-45f, FLT_MIN);
+  const auto raised = [&](float scale) { return fabsf(scale) < least ? least : scale; };
+#pragma unroll 4
+  for (int step = member; step < steps; step += kTeam) {
+    const float own = raised(scale_at(step)), next = raised(scale_at(min(step + 1, steps - 1)));
+    if (real) out[step * stride] = step + 1 < steps ? __fdividef(own, next) : own;
   }
-  out[(steps - 1) * stride] = before;
 }
 
-// A thread follows one box of the weights, or one row.
+// A team follows one box of the weights, or one row. No warp has both.
+template <ScaleType kType>
 __global__ void __launch_bounds__(kThreads)
     tabulate(const gemm::Shape shape, const Rows x, const __grid_constant__ Weights weights, const gemm::Factors out,
              unsigned boxes) {
-  const unsigned index = blockIdx.x * kThreads + threadIdx.x, box = index % gemm::kBoxesB;
+  const unsigned index = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize * 8 + threadIdx.x % 8, box = index % gemm::kBoxesB;
   wait_for_previous_kernel();
   allow_next_kernel();
-  if (index >= boxes) {
-    const int row = index - boxes;
-    if (row >= shape.offsets[shape.experts]) return;
-    const float* const scales = x.scales + int64_t{x.gather ? x.gather[row] : row} * shape.steps;
-    const auto load = [&](int step) { return __float_as_uint(scales[step]); };
-    return follow(ScaleType::kFloat32, shape.steps, load, out.of_rows + row, out.pitch);
+  if (index >= round_up(boxes, 8)) {
+    const int row = index - round_up(boxes, 8), rows = shape.offsets[shape.experts];
+    if (row / 8 * 8 >= rows) return;
+    const int source = row >= rows ? 0 : x.gather ? x.gather[row] : row;
+    const auto scale_at = [&](int step) { return x.scales[int64_t{source} * shape.steps + step]; };
+    return follow(row < rows, shape.steps, scale_at, out.of_rows + row, out.pitch);
   }
-  const unsigned column_of_tiles = index / gemm::kBoxesB, expert = column_of_tiles / shape.n.blocks();
+  const unsigned column_of_tiles = min(index, boxes - 1) / gemm::kBoxesB, expert = column_of_tiles / shape.n.blocks();
   const int column = min(shape.n.first(column_of_tiles % shape.n.blocks(), box), shape.n.extent - 1);
   const Scaling& scaling = weights.scaling;
-  const auto load = [&](int step) {
-    const int k_part = step >= shape.part_steps, k = kBlock * (step - k_part * shape.part_steps);
-    const Weights::Part& part = weights.parts[k_part | shape.n.part(box)];
-    return load_scale(scaling.type, part.scales,
-                      weights.flipped ? scaling.index(expert, k, column)
-                                      : scaling.index(expert, part.first_output + column, k));
+  const Weights::Part& part = weights.parts[shape.n.part(box)];
+  const auto scale_at = [&](int step) {
+    const bool second = step >= shape.part_steps;
+    const int k = kBlock * (step - second * shape.part_steps);
+    const uint32_t at = weights.flipped ? scaling.index(expert, k, column) : scaling.index(expert, part.first_output + column, k);
+    return scale_value(kType, load_scale(kType, second ? weights.parts[1].scales : part.scales, at));
   };
-  follow(scaling.type, shape.steps, load, out.of_boxes + int64_t{index - box} * shape.steps + box, gemm::kBoxesB);
+  follow(index < boxes, shape.steps, scale_at, out.of_boxes + int64_t{index - box} * shape.steps + box, gemm::kBoxesB);
 }
 
 }  // namespace
@@ -73,8 +73,12 @@ gemm::Factors make_factors(const gemm::Shape& shape, const Rows& x, int64_t rows
                            cudaStream_t stream) {
   float* const of_rows = static_cast<float*>(memory);
   const gemm::Factors factors{of_rows, of_rows + shape.steps * pitch_of(rows), pitch_of(rows)};
-  const unsigned blocks = ceil_div(boxes_of(shape) + rows, kThreads);
-  launch(tabulate, {blocks, kThreads, 0, stream, Start::kEarly}, shape, x, weights, factors, boxes_of(shape));
+  const unsigned blocks = ceil_div(round_up(boxes_of(shape), 8) + rows, kThreads / kTeam);
+  constexpr decltype(&tabulate<ScaleType::kFloat32>) kByType[] = {
+      tabulate<ScaleType::kFloat32>, tabulate<ScaleType::kBFloat16>, tabulate<ScaleType::kFloat16>,
+      tabulate<ScaleType::kExponent>};
+  launch(kByType[int(weights.scaling.type)], {blocks, kThreads, 0, stream, Start::kEarly}, shape, x, weights, factors,
+         boxes_of(shape));
   return factors;
 }
 

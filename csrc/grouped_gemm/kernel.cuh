@@ -108,7 +108,7 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
     } else {
       finish();
     }
-    if (kForm == Form::kWeightGrad && done.pieces > 1 && !join_pieces(problem.pieces, done, warp, accumulators)) {
+    if (kForm == Form::kWeightGrad && done.cut && !join_pieces(problem.pieces, done, warp, accumulators)) {
       done.rows = 0;
       drain.open(done);
     }

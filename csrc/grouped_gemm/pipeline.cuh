@@ -77,7 +77,7 @@ class Mailbox {
     ptx::arrive_expecting(posted, sizeof(Tile));
     ptx::store_async(letter, {tile.expert, tile.m, tile.rows, tile.block}, posted);
     ptx::store_async(letter + 16, {tile.boxes, tile.steps, tile.k, tile.skip}, posted);
-    ptx::store_async(letter + 32, {tile.shared, tile.piece, tile.pieces, tile.place}, posted);
+    ptx::store_async(letter + 32, {tile.shared, tile.cut}, posted);
     ++ring_;
   }
 

@@ -12,6 +12,10 @@ namespace {
 
 constexpr int kLeastPiece = 32 * kBox;  // rows. Leaving its sums takes a piece about as long as five steps
 
+constexpr int kRoundBytes = 12 << 20;  // stays in L2, either half of which keeps a copy
+
+bool is_thin(Columns n) { return n.extent <= kBox && !n.paired; }
+
 struct Axis {
   int64_t size, stride;
 };
@@ -61,8 +65,8 @@ Plan start_plan(const Rows& x, const Groups& groups, Columns n, int64_t most_m_b
   problem.shape.offsets = groups.offsets;
   problem.shape.experts = groups.experts;
   problem.shape.n = n;
+  problem.shape.rounds = x.gather && is_thin(n) ? std::min<int64_t>(ceil_div(2 * x.rows * x.columns, kRoundBytes), 32) : 1;
   problem.tickets = tickets_for(stream);
-  problem.experiment = experiment();
   const int64_t most_tiles = most_m_blocks * n.blocks() + groups.experts;
   require(most_tiles < 1 << 30, "grouped GEMM: expected a result of fewer than 2^30 tiles");
   plan.clusters = int(std::min<int64_t>(sm_budget() / 2, ceil_div(most_m_blocks * n.blocks(), 2)));
@@ -117,7 +121,9 @@ Plan plan_weight_grad(const Rows& x, const Rows& y, int parts, const Groups& gro
   const int64_t longest = std::max(share + share / 8, 2 * least);
   problem.pieces = {nullptr, nullptr, tiles, int(longest), int(least)};
   // A gathered row is in a group once, as a rule. The sums over a group are not made in pieces.
-  if (longest < std::min(x.rows, groups.rows) && !sums.out) {
+  const bool has_enough_tiles = is_thin(n) && int64_t{groups.experts} * tiles >= sm_count();
+  if (longest < std::min(x.rows, groups.rows) && !sums.out && !has_enough_tiles) {
+    problem.shape.rounds = 1;
     plan.places = groups.rows / least * tiles;
     plan.clusters = std::max(plan.clusters, std::min(sm_budget(), plan.places) / 2);
   }

@@ -48,6 +48,7 @@ struct Shape {
   int part_steps;  // row forms: the steps through one part of the weights ...
   int base_steps;  // ... through all that are joined along K ...
   int steps;       // ... and with the extra ones
+  int rounds;      // see `Schedule`
 };
 
 struct alignas(16) Tile {
@@ -58,7 +59,13 @@ struct alignas(16) Tile {
   int steps;
   int k, skip;  // kWeightGrad: the group's first row, and how many lines of the first step lie before it
   int shared;   // the cluster's other tile has the same B
-  int piece, pieces, place;  // kWeightGrad: see `Pieces`
+  // kWeightGrad: see `Pieces`. One register has to do for the three.
+  int cut;
+
+  __device__ void set_cut(int piece, int pieces, int place) { cut = piece | pieces << 8 | place << 16; }
+  __device__ int piece() const { return cut & 0xff; }
+  __device__ int pieces() const { return cut >> 8 & 0xff; }
+  __device__ int place() const { return cut >> 16; }  // there are about three for each SM
 };
 
 // A row-major matrix, measured in chunks of 16 bytes: that makes 32-bit arithmetic reach 64 GiB.
@@ -132,7 +139,6 @@ struct Problem {
   unsigned* tickets;  // see common/tickets.h
   Sums sums;
   Pieces pieces;
-  int experiment;
 
   // Row forms: the first column of A that a step reads.
   __device__ int column_of(int step) const {

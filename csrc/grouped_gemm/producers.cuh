@@ -128,18 +128,12 @@ __device__ void load_by_gather(const Problem& problem, Shared shared, int box) {
       const uint32_t lines = shared.a(ring.slot(), box) + 128 * first_line;
       ptx::wait(shared.empty(ring.slot()), ring.parity() ^ 1);
       if (rows > 0 && (kNewRows || step < problem.shape.base_steps)) {
-        const auto destination = [&](int i) { return lines + 16 * (chunk ^ (first_line + 4 * (i % 2))) + 512 * i; };
-        if ((tile.boxes == 1 || problem.experiment & 2) && __all_sync(~0u, kNewRows ? edge <= 0 : edge > 0)) {
-          // A thin product waits for nothing but this warp's instructions. In the row forms a line past the last is
-          // row 0 again, and spoils nothing that is stored.
+        // Each address is made just before its copy, which spreads the copies over the step. With the addresses ready
+        // beforehand they leave in one burst, and that stalls the tensor cores for a tenth of the time.
 #pragma unroll
-          for (int i = 0; i < 16; ++i) ptx::cp_async(destination(i), gather.source.data + (sources[i] + column), false);
-        } else {
-          // Each address takes a few instructions, which spreads the copies over the step. In one burst they would
-          // stall the tensor cores for a tenth of the time.
-#pragma unroll
-          for (int i = 0; i < 16; ++i)
-            ptx::cp_async(destination(i), gather.source.data + column + sources[i], (4 * i < edge) == kNewRows);
+        for (int i = 0; i < 16; ++i) {
+          const uint32_t destination = lines + 16 * (chunk ^ (first_line + 4 * (i % 2))) + 512 * i;
+          ptx::cp_async(destination, gather.source.data + column + sources[i], (4 * i < edge) == kNewRows);
         }
       }
       announce_previous();

@@ -24,6 +24,9 @@ __device__ inline int2 place_in_grid(unsigned index, unsigned m_blocks, unsigned
 //
 // In the row forms the candidates are the experts. A weight gradient's tile costs as much as its group is long, and the
 // long ones must go first; so there the experts are listed once for each class of size, and count only in their own.
+//
+// A thin product over gathered rows waits for nothing but them. There the experts are listed in several rounds, each
+// for the next share of its tiles. A round then reads only a share of the tokens, or of their columns, which L2 can hold.
 template <Form kForm>
 class Schedule {
  public:
@@ -33,7 +36,7 @@ class Schedule {
 
   __device__ Tile find(int index) {
     while (index >= window_end_) {
-      if (next_class_ == (kByClass ? kClasses : 1)) return Tile{-1};
+      if (next_class_ == (by_class() ? kClasses : shape_.rounds)) return Tile{-1};
       advance();
     }
     const int owner = __ffs(__ballot_sync(~0u, index < end_)) - 1;
@@ -44,12 +47,13 @@ class Schedule {
     // An expert that starts in the middle of a cluster puts its last tile there, so that its pairs stay pairs.
     int local = index - first - first % 2;
     if (local < 0) local = count - 1;
+    if (shape_.rounds > 1) local += tiles_before(rows, class_);
     Tile tile{__shfl_sync(~0u, expert_, owner)};
-    if (kByClass && (tile.pieces = pieces_.in_group(rows)) > 1) {
-      tile.piece = local / pieces_.tiles, local %= pieces_.tiles;
-      tile.place = start / pieces_.least * pieces_.tiles + local;
-      const int steps = (rows + kBox - 1) / kBox, begin = kBox * (steps * tile.piece / tile.pieces);
-      start += begin, rows = min(rows, kBox * (steps * (tile.piece + 1) / tile.pieces)) - begin;
+    if (const int pieces = kByClass ? pieces_.in_group(rows) : 1; pieces > 1) {
+      const int piece = local / pieces_.tiles, steps = (rows + kBox - 1) / kBox, begin = kBox * (steps * piece / pieces);
+      local %= pieces_.tiles;
+      tile.set_cut(piece, pieces, start / pieces_.least * pieces_.tiles + local);
+      start += begin, rows = min(rows, kBox * (steps * (piece + 1) / pieces)) - begin;
     }
     const bool filler = local == m_blocks * n_blocks_;
     const int2 place = place_in_grid(local - filler, m_blocks, n_blocks_);
@@ -71,18 +75,25 @@ class Schedule {
 
   __device__ static int blocks_of(int extent) { return (extent + kTileM - 1) / kTileM; }
 
+  __device__ bool by_class() const { return kByClass && shape_.rounds == 1; }
+
+  __device__ int tiles_before(int rows, unsigned round) const {
+    return kByClass ? pieces_.tiles / 2 * round / shape_.rounds * 2 : blocks_of(rows) * round / shape_.rounds;
+  }
+
   __device__ int tiles_of(int rows) const {
+    if (shape_.rounds > 1) return tiles_before(rows, class_ + 1) - tiles_before(rows, class_);
     if constexpr (!kByClass) return blocks_of(rows) * n_blocks_;
     const int pieces = pieces_.in_group(rows);
     const int size_class = fmaxf(0.f, fminf(kClasses - 1, 2.f * (log_mean_ + 2.f - __log2f(__fdividef(rows, pieces)))));
     // Even, with a filler if need be: the two tiles of a cluster must take the same number of steps.
-    return size_class == next_class_ ? pieces * pieces_.tiles : 0;
+    return size_class == class_ ? pieces * pieces_.tiles : 0;
   }
 
   __device__ void advance() {
     const int lane = threadIdx.x % 32;
     expert_ = next_expert_ + lane;
-    count_ = 0;
+    count_ = 0, class_ = next_class_;
     if (expert_ < shape_.experts) {
       start_ = shape_.offsets[expert_];
       rows_ = shape_.offsets[expert_ + 1] - start_;
@@ -104,7 +115,7 @@ class Schedule {
   const Pieces& pieces_;
   const int n_blocks_;
   float log_mean_ = 0.f;
-  int next_expert_ = 0, next_class_ = 0, window_end_ = 0;
+  int next_expert_ = 0, class_ = 0, next_class_ = 0, window_end_ = 0;  // a round counts as a class
   int expert_ = 0, start_ = 0, rows_ = 0, count_ = 0, end_ = 0;  // this lane's candidate; its tiles stop before end_
 };
 

@@ -22,7 +22,6 @@ void matmul(const Product& product, const float* row_weights, const Rows& out) {
 void weight_grad_matmul(Dtype dtype, const Rows& x, const Rows& y, const Groups& groups, const Gradient& out,
                         const GroupSums& sums, cudaStream_t stream) {
   Plan plan = plan_weight_grad(x, y, out.count, groups, sums, stream);
-  if (experiment() & 8) plan.places = 0;
   const int64_t sums_bytes = int64_t{4} * kTileM * kTileN * plan.places, arrivals_bytes = 4 * kBoxesA * plan.places;
   const Scratch pieces(sums_bytes + arrivals_bytes);
   if (plan.places) {

@@ -14,7 +14,7 @@
 namespace megablocks::packed {
 
 inline constexpr int kThreads = 128 * (1 + kStrips);
-inline constexpr int kProducerRegisters = 56, kConsumerRegisters = 152;
+inline constexpr int kProducerRegisters = 32, kConsumerRegisters = 160;
 
 template <Format kFormat, bool kFlipped>
 class Consumer {
@@ -205,11 +205,10 @@ __global__ __launch_bounds__(kThreads, 1) void packed_gemm_kernel(const __grid_c
     ptx::init_barrier(address_of(shared().of_weights.full + i), 1);
     ptx::init_barrier(address_of(shared().of_weights.empty + i), 4 * problem.width);
     ptx::init_barrier(address_of(shared().of_rows.full + i), 1);
-    ptx::init_barrier(address_of(shared().landed + i), kRowLoaders);
     ptx::init_barrier(address_of(shared().of_rows.empty + i), 4 * problem.width);
     ptx::publish_barriers();
   }
-  if (warp == 1 && lane() < 2) ptx::prefetch_tensor_map(problem.maps + lane());
+  if (warp == 1 && lane() < 3) ptx::prefetch_tensor_map(lane() < 2 ? problem.maps + lane() : &problem.x);
   __syncthreads();
   wait_for_previous_kernel();
   allow_next_kernel();
@@ -217,8 +216,7 @@ __global__ __launch_bounds__(kThreads, 1) void packed_gemm_kernel(const __grid_c
   if (warp < 4) {
     ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) load_weights<kFormat, kFlipped>(problem);
-    else if (warp > 1) load_rows(problem, threadIdx.x % kRowLoaders);
-    else fence_rows(problem);
+    if (warp == 1) load_rows(problem);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     if (warp / 4 <= problem.width) Consumer<kFormat, kFlipped>(problem, results, warp - 4).run();

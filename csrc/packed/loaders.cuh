@@ -1,8 +1,6 @@
-// The four warps that feed the packed GEMM: one finds the tiles and loads their weights, two gather the rows, and one
-// hands those on.
+// The two warps that feed the packed GEMM: one finds the tiles and loads their weights, and one loads their rows.
 #pragma once
 
-#include "grouped_gemm/drain.cuh"
 #include "grouped_gemm/schedule.cuh"
 #include "packed/pipeline.cuh"
 
@@ -81,62 +79,31 @@ __device__ void load_weights(const Problem& problem) {
   mailbox.post({-1});
 }
 
-// Eight threads copy a line, so each serves every eighth. A tile's last row fills up its last chunk.
-__device__ inline void load_rows(const Problem& problem, int thread) {
-  constexpr int kStride = kRowLoaders / 8, kLines = kTileRows / kStride;
-  const int first_line = thread / 8, chunk = thread % 8;
+// A chunk's last rows may be the next expert's: they only spoil results that are not stored.
+__device__ inline void load_rows(const Problem& problem) {
   Mailbox mailbox;
   RowsRing ring;
   for (Tile tile; (tile = mailbox.receive()).expert >= 0;) {
-    const int chunks = ceil_div(tile.rows, kChunk);
-    // The parts of the weights, and then the extra steps, which take a stage each.
+    const auto load_stage = [&](const CUtensorMap* map, int part, int first, int depth) {
+      ring.wait_until_empty();
+      if (ptx::elect_one()) {
+        uint32_t box = address_of(shared().rows[ring.slot()]);
+        ptx::arrive_expecting(ring.full(), 2 * depth * round_up(tile.rows, kChunk));
 #pragma unroll 1
-    for (int part = 0; part < problem.joined_parts() + (problem.rank > 0); ++part) {
-      const bool extra = part == problem.joined_parts();
-      const gemm::Matrix source = extra ? problem.thin : problem.x;
-      const int inputs = extra ? problem.rank : problem.weights.inputs, depth = extra ? kStep : depth_of(tile.rows);
-      uint32_t starts[kLines];  // of this thread's lines, in chunks. Each of a line's eight threads looks up three
-#pragma unroll
-      for (int j = 0; j < kLines; j += 8) {
-        const int row = tile.m + min(first_line + kStride * (j + chunk), tile.rows - 1);
-        starts[j] = (problem.gather && !extra ? problem.gather[row] : row) * source.pitch + (extra ? 0 : part * inputs / 8);
-      }
-#pragma unroll
-      for (int i = kLines - 1; i >= 0; --i) starts[i] = __shfl_sync(kFullWarp, starts[i / 8 * 8], i % 8, 8);
-
+        for (int k = first; k < first + depth; k += kStep) {
 #pragma unroll 1
-      for (int k = 0; k < inputs; ++ring) {
-        uint32_t line = address_of(shared().rows[ring.slot()]) + gemm::swizzled(first_line, chunk);
-        ring.wait_until_empty();
-#pragma unroll 1
-        for (const int end = k + depth; k < end; k += kStep, line += 128 * kChunk * chunks) {
-          const uint32_t column = k / 8u + chunk;
-#pragma unroll
-          for (int i = 0; i < kLines; ++i) {
-            if (kStride * i % kChunk == 0 && kStride * i == kChunk * chunks) break;
-            ptx::cp_async(line + 128 * kStride * i, source.data + (starts[i] + column), 8 * column >= inputs);
-          }
+          for (int row = 0; row < tile.rows; row += kChunk, box += 2 * kStep * kChunk)
+            ptx::tma_load(box, map, {k, tile.m + row, part}, ring.full());
         }
-        ptx::arrive_after_cp_async(address_of(shared().landed + ring.slot()));
       }
+      __syncwarp();
+      ++ring;
+    };
+    const int depth = depth_of(tile.rows);
+    for (int part = 0; part < problem.joined_parts(); ++part) {
+      for (int k = 0; k < problem.weights.inputs; k += depth) load_stage(&problem.x, part, k, depth);
     }
-  }
-  ptx::commit_cp_async();
-  ptx::wait_for_cp_async<0>();
-}
-
-// wgmma sees what cp.async wrote only after a fence, and a fence waits for all of its thread's loads: so
-// neither the loaders nor the consumers can afford it.
-__device__ inline void fence_rows(const Problem& problem) {
-  Mailbox mailbox;
-  RowsRing ring;
-  for (Tile tile; (tile = mailbox.receive()).expert >= 0;) {
-    const int inputs = problem.joined_parts() * problem.padded_inputs(tile);
-    for (int k = 0; k < inputs + problem.rank; k += k < inputs ? depth_of(tile.rows) : kStep, ++ring) {
-      ptx::wait(address_of(shared().landed + ring.slot()), ring.parity());
-      ptx::fence_async_proxy();
-      if (ptx::elect_one()) ptx::arrive(ring.full());
-    }
+    for (int k = 0; k < problem.rank; k += kStep) load_stage(&problem.thin, 0, k, kStep);
   }
 }
 

@@ -15,7 +15,6 @@ namespace megablocks::packed {
 inline constexpr int kStrip = 64, kStrips = 3, kStripBytes = 8192;
 inline constexpr int kChunk = 32, kChunks = 6, kTileRows = kChunk * kChunks;
 inline constexpr int kStep = 64, kStages = 4;
-inline constexpr int kRowLoaders = 64;  // threads
 
 // The inputs in a stage of the weights.
 constexpr int depth_of(Format format) { return 8 * kStripBytes / kStrip / bits_of(format); }
@@ -34,18 +33,16 @@ struct Half {
 };
 
 struct Problem {
-  CUtensorMap maps[2];
+  CUtensorMap maps[2];  // of the weights' parts
+  CUtensorMap x, thin;  // [part, row, input]
   Weights weights;
   bool paired;        // a strip is 32 outputs of each part. Otherwise the parts are joined along their inputs
   int strips, width;  // in all, and in a tile
   Groups groups;
-  gemm::Matrix x;
-  const int* gather;
   const bfloat16* bias;
 
   // The extra steps.
   int rank;
-  gemm::Matrix thin;
   const uint16_t* factor;
   int64_t factor_strides[3];  // of [expert, column, rank]
 
@@ -72,7 +69,6 @@ struct Shared {
   struct Barriers {
     uint64_t full[kStages], empty[kStages];
   } of_weights, of_rows;
-  uint64_t landed[kStages];  // the rows' copies, before they are fenced
   uint64_t posted[kLetters];
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
@@ -90,7 +86,6 @@ template <Shared::Barriers Shared::*kBarriers>
 class Ring {
  public:
   __device__ int slot() const { return count_ % kStages; }
-  __device__ uint32_t parity() const { return count_ / kStages % 2; }
   __device__ uint32_t full() const { return address_of((shared().*kBarriers).full + slot()); }
   __device__ void wait_until_full() const { ptx::wait(full(), parity()); }
   __device__ void wait_until_empty() const { ptx::wait(empty(), parity() ^ 1); }
@@ -103,6 +98,7 @@ class Ring {
   }
 
  private:
+  __device__ uint32_t parity() const { return count_ / kStages % 2; }
   __device__ uint32_t empty() const { return address_of((shared().*kBarriers).empty + slot()); }
 
   uint32_t count_ = 0;

@@ -1,5 +1,7 @@
 // From a product to the packed GEMM's `Problem`.
+#include "common/scratch.h"
 #include "common/tensor_map.h"
+#include "packed/gather.cuh"
 #include "packed/kernel.cuh"
 #include "packed/packed.h"
 
@@ -20,6 +22,14 @@ CUtensorMap map_of(const Weights& weights, int part, int experts) {
                                  : CU_TENSOR_MAP_SWIZZLE_32B);
 }
 
+// Each part's columns end for themselves, so that a last stage is filled with zeros.
+CUtensorMap map_of(const Rows& x, int parts) {
+  if (!x.data) return {};
+  const cuuint64_t columns = x.columns / parts;
+  return tensor_map(x.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, {columns, cuuint64_t(x.rows), cuuint64_t(parts)},
+                    {cuuint64_t(2 * x.pitch), 2 * columns}, {kStep, kChunk, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
 // Narrower tiles are slower, but may waste less of the last round.
 int width_for(const Groups& groups, int strips) {
   const int64_t cuts = std::max(std::min<int64_t>(groups.experts, groups.rows), groups.rows / (kTileRows - kChunk));
@@ -29,21 +39,28 @@ int width_for(const Groups& groups, int strips) {
 
 void multiply(const Product& product, const Weights& weights, bool paired, const Results& results) {
   const auto& [dtype, x, projection, extra, groups, stream] = product;
+  const Scratch gathered(x.gather ? 2 * groups.rows * x.columns : 0);
+  const Rows rows = x.gather ? Rows{gathered.data(), groups.rows, x.columns, x.columns} : x;
+  if (x.gather) {
+    const unsigned blocks = ceil_div(groups.rows, kGatherThreads / kWarpSize);
+    launch(gather_rows, {blocks, kGatherThreads, 0, stream, Start::kEarly}, gemm::matrix_of(x), x.gather,
+           groups.offsets + groups.experts, gemm::matrix_of(rows));
+  }
+
   const int strips = (weights.outputs << paired) / kStrip;
   const Weights::Part& factor = extra.weights.parts[0];
   const bool by_column = extra.weights.column_major;
   const CUtensorMap first = map_of(weights, 0, groups.experts);
   const Problem problem{{first, weights.count > 1 ? map_of(weights, 1, groups.experts) : first},
+                        map_of(rows, paired ? 1 : weights.count),
+                        map_of(extra.rows, 1),
                         weights,
                         paired,
                         strips,
                         width_for(groups, strips),
                         groups,
-                        gemm::matrix_of(x),
-                        x.gather,
                         static_cast<const bfloat16*>(projection.bias),
                         int(extra.rows.columns),
-                        gemm::matrix_of(extra.rows),
                         static_cast<const uint16_t*>(factor.values),
                         {factor.expert_stride, by_column ? 1 : factor.pitch, by_column ? factor.pitch : 1}};
   visit_packed(weights.format, [&](auto format) {

@@ -73,11 +73,6 @@ __device__ __forceinline__ void cp_async(uint32_t destination, const void* sourc
       : "memory");
 }
 
-// Makes one of the barrier's expected arrivals when this thread's copies so far have landed.
-__device__ __forceinline__ void arrive_after_cp_async(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
 __device__ __forceinline__ void commit_cp_async() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Returns once all but this thread's last `kInFlight` committed groups have landed.

@@ -36,8 +36,8 @@ TILES = {
     "sm_90": {  # 227 KB
         "matmul": Tiles(128, 256, 64, 8, 4, descriptors=True),
         "small": Tiles(128, 128, 64, 4, 3, descriptors=True),
-        "activated": Tiles(128, 256, 64, 8, 4, descriptors=True),
-        "activation_grad": Tiles(128, 128, 64, 8, 3, descriptors=True, pieces=8, registers=128),
+        "activated": Tiles(128, 128, 64, 4, 3, descriptors=True),
+        "activation_grad": Tiles(128, 128, 64, 8, 3, descriptors=True, pieces=4, registers=128),
         "weight_grad": Tiles(128, 256, 64, 8, 4, descriptors=True),
         "packed": Tiles(128, 128, 64, 8, 3, pieces=8, registers=128),
     },
