@@ -5,8 +5,9 @@ import torch
 
 from megablocks import Arguments, dMoE
 from megablocks.backend import composed, dispatch, native
-from megablocks.backend.operands import Layer, Projection, Routing
-from megablocks.functional import AccumulatedWeight, MXFP4Weight, grouped_experts, moe_experts
+from megablocks.backend.casts import CastWeight, cast_bytes
+from megablocks.backend.operands import Adapter, Layer, Projection, Routing
+from megablocks.functional import AccumulatedWeight, FP8Weight, INT4Weight, MXFP4Weight, grouped_experts, moe_experts
 from megablocks.functional._activations import describe
 from megablocks.layers import moe
 from tests.functional.experts_layer import make_layer, step
@@ -25,16 +26,35 @@ def mxfp4(outputs, inputs):
     return MXFP4Weight(blocks, blocks.new_empty(blocks.shape[:3]))
 
 
+def fp8(outputs, inputs, by_row=False):
+    scales = meta(E, outputs, 1) if by_row else meta(E, -(-outputs // 128), -(-inputs // 128))
+    return FP8Weight(meta(E, outputs, inputs, dtype=torch.float8_e4m3fn), scales)
+
+
+def int4(outputs, inputs):
+    return INT4Weight(meta(E, outputs, inputs // 8, dtype=torch.int32), meta(E, outputs, inputs // 32))
+
+
+def cast(outputs, inputs):
+    return CastWeight(meta(E, outputs, inputs), meta(cast_bytes((E, outputs, inputs)), dtype=torch.uint8))
+
+
+def both(weight, features=F, **options):
+    return {"up": weight(2 * features, H, **options), "down": weight(H, features, **options)}
+
+
 def choose(tokens=1000, major=9, training=False, invariant=False, gate="concatenated", **given):
     x = given.get("x", meta(tokens, H))
     routing = Routing(meta(len(x), K, dtype=torch.int64), meta(len(x), K), None, given.get("max_rows"))
     up = Projection(given.get("up", meta(E, 2 * F, H)), given.get("w_gate"), given.get("bias"))
-    layer = Layer(up, Projection(given.get("down", meta(E, H, F))), describe("silu", gate, "w_gate" in given))
+    down = Projection(given.get("down", meta(E, H, F)))._replace(adapter=given.get("adapter"))
+    layer = Layer(up, down, describe("silu", gate, "w_gate" in given), given.get("fp8", False))
     conditions = {"major": major, "training": training, "batch_invariant": invariant}
     return native.choose(x, given.get("routing", routing), layer, **conditions)
 
 
-PACKED = {"up": mxfp4(2 * F, H), "down": mxfp4(H, F)}
+PACKED = both(mxfp4)
+ADAPTER = {"adapter": Adapter(meta(E, 8, F), meta(E, H, 8))}
 COLUMNS = {"up": meta(E, H, 2 * F).mT, "down": meta(E, F, H).mT}
 SORTED = {"tokens": 4, "routing": Routing(None, None, meta(E, dtype=torch.int32))}
 CHOICES = [
@@ -45,12 +65,29 @@ CHOICES = [
     ("dense", {"tokens": 1, "invariant": True}),
     ("dense", {"tokens": 4, "max_rows": 7}),
     ("dense", SORTED),
-    ("dense", {"tokens": 1, **COLUMNS}),
+    ("stream", {"tokens": 1, **COLUMNS}),
+    ("dense", {"tokens": 2, **COLUMNS}),
     ("stream", {"tokens": 4, "gate": "interleaved", **COLUMNS}),
-    ("stream", {"tokens": 76, **PACKED}),
-    ("packed", {"tokens": 77, **PACKED}),
+    ("stream", {"tokens": 56, **PACKED}),
+    ("packed", {"tokens": 57, **PACKED}),
     ("packed", {"tokens": 1, "invariant": True, **PACKED}),
-    ("none: this GPU", {**SORTED, **PACKED}),
+    ("packed", {**SORTED, **PACKED}),
+    ("packed", {"tokens": 1, "training": True, **both(int4)}),
+    ("stream", {"tokens": 48, **both(fp8)}),
+    ("packed", {"tokens": 49, **both(fp8)}),
+    ("dense", {"tokens": 1, **ADAPTER}),
+    ("packed", {"tokens": 1, **ADAPTER, **PACKED}),
+    ("stream", {"tokens": 48, "fp8": True, **both(fp8)}),
+    ("fp8", {"tokens": 49, "fp8": True, **both(fp8)}),
+    ("fp8", {"tokens": 1, "fp8": True, "invariant": True, **both(fp8, 128)}),
+    ("packed", {"fp8": True, "training": True, **both(fp8)}),  # gate and up share a block of their gradient
+    ("packed", {"fp8": True, **both(fp8, by_row=True)}),
+    ("packed", {"fp8": True, **ADAPTER, **both(fp8)}),
+    ("packed", {"fp8": True, **PACKED}),
+    ("dense", {"tokens": 8191, "fp8": True}),
+    ("fp8", {"tokens": 8192, "fp8": True}),
+    ("fp8", {"tokens": 1, "fp8": True, "training": True, **both(cast, 128)}),
+    ("none: this GPU", {"fp8": True, "major": 8, **both(cast, 128)}),
     ("none: this GPU", {"up": mxfp4(192, H), "down": mxfp4(H, 96)}),  # an odd number of blocks in a row
     ("stream", {"tokens": 64, "major": 8}),
     ("none: this GPU", {"tokens": 65, "major": 10}),
@@ -61,7 +98,7 @@ CHOICES = [
     ("none: a row spans 1 GiB, or a matrix 64 GiB", {"tokens": 2**27}),
     ("none: a row spans 1 GiB, or a matrix 64 GiB", {"up": meta(E, 2 * F, 2**29)[..., :H]}),
     ("none: the dtype", {"x": meta(5, H, dtype=torch.float32)}),
-    ("none: MXFP4", {"x": meta(5, H, dtype=torch.float16), **PACKED}),
+    ("none: packed weights", {"x": meta(5, H, dtype=torch.float16), **PACKED}),
     ("none: a width", {"up": meta(E, 24, H), "down": meta(E, H, 12)}),
     ("none: a width", {"up": meta(E, 2 * F, H + 4)[..., :H]}),
     ("none: a width", {"down": meta(E, H, F + 8)[..., 1 : F + 1]}),
@@ -74,6 +111,7 @@ CHOICES = [
     ("none: a bias", {"bias": meta(2 * F, E).T}),
     ("none: the shapes", {"down": meta(E + 1, H, F)}),
     ("none: the shapes", {"up": mxfp4(2 * F, H)}),
+    ("none: the shapes", {"adapter": Adapter(meta(E, 8, F), meta(E, H, 16))}),
     ("none: the shapes", {"bias": torch.empty(E, 2 * F, dtype=torch.bfloat16)}),
 ]
 

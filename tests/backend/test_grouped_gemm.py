@@ -43,6 +43,8 @@ CASES = {
     "many_tiles": Case(random.Random(0).choices(range(900), k=40), 136, 776, spare=300),
     "many_groups": Case(random.Random(1).choices([0, 0, 1, 2, 7, 70], k=600), 64, 72),
     "long_group": Case([0, 20_000, 1], 72, 264),
+    "long_groups": Case([9_001, 0, 30_000, 70, 4_097], 328, 264, spare=9),  # cut into pieces, with a filler
+    "thin": Case([9_000, 0, 129, 7_000] + [40] * 20, 2056, 16),  # gathered in several rounds
     "odd": Case([131, 0, 2], 35, 67, spare=3, dtype=torch.float32),
     "float64": Case([5, 0, 70], 19, 21, spare=3, dtype=torch.float64),
     "race": Case([128, 256] * 4, 768, 2048),
