@@ -1,5 +1,6 @@
 """Where a test runs: the fixtures `device` and `kernel_device`, and the markers that skip without a GPU."""
 
+import importlib.util
 import os
 
 import hypothesis
@@ -10,6 +11,10 @@ import torch.distributed as dist
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    if importlib.util.find_spec("triton"):
+        from tests.interpreter import speed_up
+
+        speed_up()
 
 from megablocks.backend import dispatch  # noqa: E402
 from tests.checks import dirty_memory  # noqa: E402

@@ -3,9 +3,12 @@ import pytest
 from tests.distributed.world import World
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def worlds(tmp_path_factory):
-    """By size, and those on the GPU by ("nccl", size). Each starts when it is first used."""
+    """By size, and those on the GPU by ("nccl", size). Each starts when it is first used.
+
+    They end with the directory's tests, since an idle rank keeps polling: one thread for each group that it has made.
+    """
     worlds = {size: World(size, tmp_path_factory) for size in (2, 4)}
     worlds.update({("nccl", size): World(size, tmp_path_factory, "nccl") for size in (2, 4)})
     yield worlds
