@@ -17,7 +17,7 @@ _BLOCK_SLOTS = 1024
 
 def top_k_softmax(logits: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
     gate = dispatch.implementation("gate", logits.device).gate
-    weights, ids, _ = gate(logits, None, Selection(expert_ids.shape[1]), _SOFTMAX_OF_CHOSEN, torch.float32, False)
+    weights, ids, *_ = gate(logits, None, Selection(expert_ids.shape[1]), _SOFTMAX_OF_CHOSEN, torch.float32, False)
     expert_ids.copy_(ids)
     expert_weights.copy_(weights)
 
