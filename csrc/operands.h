@@ -120,7 +120,8 @@ struct Layer {
   Dtype dtype;  // of the rows, the biases and dense weights
   Projection up, down;
   Adapter up_adapter, down_adapter;
-  bool fp8;  // operands may be rounded to E4M3
+  bool fp8;      // operands may be rounded to E4M3
+  bool is_cast;  // the weights are FP8, or bring their casts
 
   constexpr bool adapted() const { return up_adapter.rank() || down_adapter.rank(); }
 };

@@ -100,7 +100,7 @@ def assert_same_results(actual, expected, tolerance):
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
         rows = value.numel() // value.shape[-1] if name in ("logits", "out", "x") else 1
-        rows = len(value) if "experts." in name and "shared" not in name else rows
+        rows = len(value) if "experts." in name and "shared" not in name and value.dim() > 1 else rows
         assert actual[name].dtype == value.dtype, name
         assert_rows_close(actual[name].reshape(rows, -1), value.reshape(rows, -1), tolerance, name)
 

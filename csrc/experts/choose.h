@@ -27,8 +27,7 @@ inline bool streams_faster(const Layer& layer, const Routing& routing) {
 
 // Casting dense weights takes as long as FP8 saves on about a thousand rows.
 inline bool fp8_is_faster(const Layer& layer, const Routing& routing) {
-  const bool is_cast = layer.up.format != Format::kDense || (layer.up.parts[0].casts && layer.down.parts[0].casts);
-  return is_cast || routing.rows >= 1024 * routing.experts;
+  return layer.is_cast || routing.rows >= 1024 * routing.experts;
 }
 
 inline Kernels choose_gemm(const Layer& layer, const Routing& routing, const Conditions& conditions) {

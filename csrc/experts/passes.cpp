@@ -48,12 +48,20 @@ void to_weights(const Pass& pass, const Rows& x, const Rows& y, const gemm::Grad
   gemm::weight_grad_matmul(pass.layer.dtype, x, y, groups_of(pass.map), out, sums, pass.stream);
 }
 
+// A bias's gradient is a by-product of a weight's. For frozen weights it takes the thinnest such product, with `y`.
+void sum_groups(const Pass& pass, const Rows& x, Rows y, void* sums, const float* row_weights) {
+  y.columns = 8;
+  const Scratch unused(2 * pass.map.experts * x.columns * y.columns);
+  const Weights::Part part{unused.data(), x.columns * y.columns, y.columns};
+  to_weights(pass, x, y, {{{part, part}, 1, int(x.columns), int(y.columns)}}, {sums, row_weights, true});
+}
+
 }  // namespace
 
 void forward(const Pass& given, void* x, const Kept& kept, void* out) {
   Pass pass = given;
   auto& [kernels, layer, map, stream] = pass;
-  const auto& [dtype, up, down, up_adapter, down_adapter, allows_fp8] = layer;
+  const auto& [dtype, up, down, up_adapter, down_adapter, allows_fp8, is_cast] = layer;
   const int hidden = down.outputs, features = down.inputs;
   if (kernels == Kernels::kStream) {
     layer.up = up.in_parts();
@@ -87,7 +95,7 @@ void forward(const Pass& given, void* x, const Kept& kept, void* out) {
 void down_backward(const Pass& pass, void* grad, const Kept& kept, const Matrix& bias_dots, const GradPreact& grad_preact,
                    const Matrix& grad_expert_weights, const ParameterGradients& parameters) {
   const auto& [kernels, layer, map, stream] = pass;
-  const auto& [dtype, up, down, up_adapter, adapter, allows_fp8] = layer;
+  const auto& [dtype, up, down, up_adapter, adapter, allows_fp8, is_cast] = layer;
   const Products& products = products_of(kernels);
   const int columns = up.columns(), features = down.inputs, partials_in_row = products.partials_in_row(features);
   const Scratch weighted = new_rows(map, features), partials(int64_t{4} * map.rows * partials_in_row);
@@ -117,6 +125,8 @@ void down_backward(const Pass& pass, void* grad, const Kept& kept, const Matrix&
   // Last, here and for up: once a gradient has been added to a buffer, no lack of memory may have the pass run again.
   if (parameters.weights.count) {
     to_weights(pass, grad_rows, weighted_rows, parameters.weights, {parameters.bias, row_weights, true});
+  } else if (parameters.bias) {
+    sum_groups(pass, grad_rows, weighted_rows, parameters.bias, row_weights);
   }
 }
 
@@ -143,6 +153,7 @@ void up_backward_to_parameters(const Pass& pass, void* grad_preact, void* grad_t
     to_weights(pass, rows, rows_of(map, kept.up_thin, rank), {adapter.b});
   }
   if (weights.count) to_weights(pass, tokens, rows, {weights.transposed(), weights.write}, {bias, nullptr, false});
+  else if (bias) sum_groups(pass, rows, rows, bias, nullptr);
 }
 
 }  // namespace megablocks

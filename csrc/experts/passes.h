@@ -31,7 +31,7 @@ struct GradPreact {
 // Where the gradients of a projection's parameters go.
 struct ParameterGradients {
   gemm::Gradient weights;
-  void* bias;  // only beside the weights'
+  void* bias;
   Adapter adapter;
 };
 

@@ -37,7 +37,7 @@ class AddingDrain {
       Sum values[kRun];
     };
     const Columns n{out_.inputs, out_.count == 2};
-    const int lane = threadIdx.x % 32, row = tile_.m + first_row_ + lane / 4;
+    const int lane = ptx::thread_index() % 32, row = tile_.m + first_row_ + lane / 4;
 #pragma unroll
     for (int box = 0; box < kBoxesB; ++box) {
       const Weights::Part& part = out_.parts[n.part(box)];

@@ -118,7 +118,7 @@ def test_every_group_size_on_one_expert(storage):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens, top_k, experts", [(1100, 3, 600), (8192, 4, 5), (11000, 3, 600), (9, 600, 3)])
-def test_mxfp4_gathers_its_rows_in_every_form_of_the_sort(tokens, top_k, experts):
+def test_mxfp4_after_every_form_of_the_sort(tokens, top_k, experts):
     layer = Layer(torch.device("cuda"), "mxfp4", hidden=64 if experts > 5 else 3200, features=64, experts=experts)
     layer.check(*layer.inputs(tokens, top_k))
 
@@ -134,7 +134,7 @@ def test_launches_and_memory(storage):
             layer(*inputs)
             torch.cuda.synchronize()
         launches = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-        assert 0 < len(launches) <= most
+        assert 0 < len(launches) <= most + (storage == "mxfp4" and tokens > 1)  # which gathers its rows
         assert torch.cuda.memory_allocated() == allocated
 
 

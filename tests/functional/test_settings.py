@@ -139,6 +139,6 @@ def test_a_limit_bounds_the_grids_and_changes_no_bit(limit, tmp_path):
     assert all(map(torch.equal, *results))
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    grids = [event["args"]["grid"][0] for event in events if event.get("cat") == "kernel" and "gemm" in event["name"]]
+    grids = [event["args"]["grid"][0] for event in events if "gemm_kernel" in event.get("name", "")]
     most = min(limit, torch.cuda.get_device_properties().multi_processor_count)
     assert len(grids) == 8 and max(grids) == most

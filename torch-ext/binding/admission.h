@@ -116,7 +116,7 @@ class Admission {
         projection(part(*w_down, down_scales), experts, down_bias, {})};
     layer.up_adapter = adapter(up_factors, layer.up, experts);
     layer.down_adapter = adapter(down_factors, layer.down, experts);
-    layer.fp8 = fp8;
+    layer.fp8 = fp8, layer.is_cast = Format(format) == Format::kFp8 || format == kDenseWithCasts;
     const int64_t hidden = tokens.size(-1);
     expect(layer.up.inputs == hidden && layer.down.outputs == hidden && layer.down.inputs == layer.up.results(),
            kMisshapen);

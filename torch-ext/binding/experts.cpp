@@ -111,7 +111,6 @@ class Backward {
     weights_ = want_gate || want_weight, bias_ = want_bias;
     admit_.expect(rows.is_contiguous() && rows.is_aligned(16), "the pre-activation is not dense");
     admit_.expect(!thin || (thin->is_contiguous() && thin->is_aligned(16)), "the thin rows are not dense");
-    admit_.expect(weights_ || !bias_, "a bias's gradient is a by-product of the weights'");
     admit_.expect(projection_.count < 2 || bool(gate_into) == bool(into), "gate and up are one product");
     if (into) buffer_ = gate_into ? admit_.buffer(*gate_into, into) : admit_.buffer(*into, std::nullopt);
     if (admit_.refusal()) return;

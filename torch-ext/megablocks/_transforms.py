@@ -100,3 +100,11 @@ def _tensors(values: object) -> Iterator[Tensor]:
     elif isinstance(values, (list, tuple)):
         for value in values:
             yield from _tensors(value)
+
+
+def function_result(tensor: Tensor) -> Tensor:
+    """What an `autograd.Function` that a compiler traces should return.
+
+    torch 2.11 gives a zero gradient, in silence, to a result that an in-place operation or an idle `to` has returned.
+    """
+    return tensor.clone() if is_compiling() else tensor

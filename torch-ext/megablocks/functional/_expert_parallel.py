@@ -19,7 +19,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from .._autocast import autocast
 from .._checks import check_int, check_tensor
-from .._transforms import refuse_transforms
+from .._transforms import function_result, refuse_transforms
 from ..backend.operands import Routing
 from ..backend.reference._precision import wide_dtype
 from ._accumulated import AccumulatedWeight
@@ -244,7 +244,7 @@ class _Return(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, results: Tensor, exchange: Exchange, factor: float) -> Tensor:
         ctx.exchange = exchange
-        return exchange.sum_by_token(exchange.send_back(results).wait(), factor)
+        return function_result(exchange.sum_by_token(exchange.send_back(results).wait(), factor))
 
     @staticmethod
     @once_differentiable

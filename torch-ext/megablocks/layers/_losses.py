@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._transforms import current_trace, eager_apply, has_fakes, is_eager, refuse_transforms
+from .._transforms import current_trace, eager_apply, function_result, has_fakes, is_eager, refuse_transforms
 from ..backend import dispatch
 from ..backend.reference import balance
 
@@ -115,7 +115,7 @@ class _Imbalance(torch.autograd.Function):
         ctx.save_for_backward(factors, *counts)
         ctx.tokens = scores[0].shape[0]
         ctx.dtype = functools.reduce(torch.promote_types, [layer.dtype for layer in scores])
-        return loss
+        return function_result(loss)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

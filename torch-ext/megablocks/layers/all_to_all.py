@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._checks import check_tensor
-from .._transforms import refuse_transforms
+from .._transforms import function_result, refuse_transforms
 
 __all__ = ["all_to_all"]
 
@@ -43,7 +43,8 @@ class _AllToAll(torch.autograd.Function):
     ) -> tuple[Tensor, Any]:
         ctx.reverse = (send, receive, group, False)
         out = x.new_empty(sum(receive), *x.shape[1:])
-        return out, dist.all_to_all_single(out, x.contiguous(), receive, send, group=group, async_op=async_op)
+        work = dist.all_to_all_single(out, x.contiguous(), receive, send, group=group, async_op=async_op)
+        return function_result(out), work
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
