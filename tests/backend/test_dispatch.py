@@ -1,6 +1,8 @@
 """What runs when the Hopper GEMM declines, and what a GPU gets without the compiled library."""
 
 import functools
+import importlib
+import inspect
 import pkgutil
 import warnings
 
@@ -9,6 +11,21 @@ import torch
 
 from megablocks.backend import dispatch, reference
 from tests.functional.experts_layer import check, make_layer, step
+
+# What reference modules share with other code, and nobody asks a backend for.
+HELPERS = {"score", "top_indices", "weigh", "new_row_map", "count_blocks", "message_bytes", "places_of_copies"}
+
+
+@pytest.mark.parametrize("backend", ["cuda", "triton", "metal"])
+def test_a_backend_has_every_function_of_its_operations(backend):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    package = importlib.import_module(f"megablocks.backend.{backend}")
+    for operation in (module.name for module in pkgutil.iter_modules(package.__path__) if module.name[0] != "_"):
+        ours, contract = (importlib.import_module(f"{each.__name__}.{operation}") for each in (package, reference))
+        for name, function in inspect.getmembers(contract, inspect.isfunction):
+            if function.__module__ == contract.__name__ and name[0] != "_" and name not in HELPERS:
+                assert hasattr(ours, name), f"{ours.__name__} lacks {name}"
 
 
 @pytest.mark.gpu

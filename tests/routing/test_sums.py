@@ -35,8 +35,8 @@ def test_moe_sum_honours_strides(device, order, transposed, start, dtype):
     assert base.isnan().sum() == 32 * 32 - 11 * 16
 
 
-def test_moe_sum_over_its_input(device):
-    x = torch.randn(3000, 4, 64, device=device)
+def test_moe_sum_over_its_input(kernel_device):
+    x = torch.randn(3000, 4, 64, device=kernel_device)
     check_moe_sum(x, x.view(-1, 64)[-3000:])
 
 

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..reference.combine import slot_sums
+from ..reference.combine import combine_into, slot_sums
 from ._precision import wide
 from ._tiles import strided, tile, vector_length, whole_vectors
 
-__all__ = ["combine", "slot_sums"]
+__all__ = ["combine", "combine_into", "slot_sums"]
 
 _TOKENS, _COLUMNS = tl.constexpr(8), tl.constexpr(256)  # of one program
 
