@@ -75,8 +75,12 @@ def test_the_report_says_so(refusals, monkeypatch, capsys, refused):
         refusals[0] = REFUSALS[0]
     monkeypatch.setattr(report, "_default_device", lambda: (torch.device("cuda"), "a mock"))
     monkeypatch.setattr(report, "_implementations", lambda device: [])
+    monkeypatch.setattr(report, "_choices", lambda major: [("experts", f"chosen for {major}")])
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     report.main()
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("CUDA library")]
+    lines = capsys.readouterr().out.splitlines()
+    line, experts = (line for line in lines if line.startswith(("CUDA library", "experts")))
+    assert ("composed" if refused else "chosen for 10") in experts
     assert line.endswith("loaded") != refused
     assert ("cannot run" in line and REFUSALS[0] in line) == refused
 
