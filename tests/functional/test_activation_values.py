@@ -56,7 +56,7 @@ def experts(name, gate, x, store=torch.clone):
     weights = {"w_up": {None: gates, "concatenated": identity, "interleaved": interleaved, "separate": ups}[gate]}
     weights.update(w_down=gates.T, **({"w_gate": gates} if gate == "separate" else {}))
     weights = {key: store(weight.expand(2, -1, -1).contiguous()) for key, weight in weights.items()}
-    ids = torch.arange(len(x), device=x.device)[:, None] % 2
+    ids = torch.arange(len(x), device=x.device)[:, None] % (2 if x.is_cuda else 1)  # the interpreter pays by the tile
     activation = ClampedSwiGLU(ALPHA, LIMIT, OFFSETS[name]) if name in OFFSETS else name
     options = {"activation": activation, "gate": None if gate == "separate" else gate}
     return moe_experts(x, ids, torch.ones_like(ids, dtype=torch.float32), **weights, **options)

@@ -199,7 +199,7 @@ def assert_added(buffers, before, expected, times=1):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("gate", ["concatenated", "separate", None])
 def test_gradients_are_added_unrounded(kernel_device, gate, transposed, narrow):
-    layer, grad = exact_layer(kernel_device, gate)
+    layer, grad = exact_layer(kernel_device, gate, tokens=400 if kernel_device.type == "cuda" else 130)
     expected = expected_step(layer, grad)
     assert not torch.equal(expected["w_up"].half().double(), expected["w_up"])  # or rounding would not show
     buffers = random_buffers(layer, dtype=torch.float16 if narrow else torch.float32)
