@@ -76,7 +76,9 @@ def test_bfloat16_is_within_eagers_bound_of_float32(device, name):
             results = run(model, tokens)
         assert routing.calls
         names = [name for name in exact if "sinks" not in name]  # attention's four sums, which mostly cancel
-        assert_same_results({name: results[name].float() for name in names}, {name: exact[name] for name in names}, 4e-2)
+        assert_same_results(
+            {name: results[name].float() for name in names}, {name: exact[name] for name in names}, 4e-2
+        )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
