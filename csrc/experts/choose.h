@@ -25,9 +25,9 @@ inline bool streams_faster(const Layer& layer, const Routing& routing) {
   return slots <= (layer.down.column_major ? 2 : 4) * experts;
 }
 
-// Casting dense weights takes as long as FP8 saves on about a thousand rows.
+// Casting dense weights takes as long as FP8 saves on about 1,500 rows.
 inline bool fp8_is_faster(const Layer& layer, const Routing& routing) {
-  return layer.is_cast || routing.rows >= 1024 * routing.experts;
+  return layer.is_cast || routing.rows >= 1536 * routing.experts;
 }
 
 inline Kernels choose_gemm(const Layer& layer, const Routing& routing, const Conditions& conditions) {

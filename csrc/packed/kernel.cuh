@@ -49,11 +49,10 @@ class Consumer {
  private:
   // The last tile along the columns may have no strip for this warpgroup.
   __device__ void stand_by(const Tile& tile) {
-    const int inputs = problem_.padded_inputs(tile);
     for (int part = 0; part < problem_.joined_parts(); ++part) {
-      for (int k = 0; k < inputs; k += kStep) {
+      for (int k = 0, next_rows = 0; k < problem_.weights.inputs; k += kStep) {
         if (k % Fragments::kDepth == 0) weights_.wait_until_full(), weights_.release();
-        if (!(k & (depth_of(tile.rows) - 1))) rows_.wait_until_full(), rows_.release();
+        if (k == next_rows) rows_.wait_until_full(), rows_.release(), next_rows += problem_.depth_at(tile, k);
       }
     }
     for (int k = 0; k < problem_.rank; k += kStep) rows_.wait_until_full(), rows_.release();
@@ -66,9 +65,9 @@ class Consumer {
   }
 
   // Comes before the step at `k`, which may be past the end.
-  __device__ __forceinline__ void begin_step(unsigned k, unsigned inputs) {
+  __device__ __forceinline__ void begin_step(unsigned k) {
     if (k % Fragments::kSpan == 0) fragments_.turn(), fragments_.fetch(k + Fragments::kSpan);
-    if (k % Fragments::kDepth == 0 && k < inputs) weights_.wait_until_full();
+    if (k % Fragments::kDepth == 0 && k < problem_.weights.inputs) weights_.wait_until_full();
   }
 
   template <int kUsed>
@@ -99,12 +98,36 @@ class Consumer {
     for (int i = 0; i < kRows / 4; ++i) pairs[i] = gemm::round_pair<bfloat16>(sums[2 * i - i % 2], sums[2 * i - i % 2 + 2]);
   }
 
-  // While a block is multiplied, the next is unpacked and the one after it loaded. The last ones are loaded from past
-  // the end, to save branches: the warp's own instructions set the pace. No product runs on into the next iteration, or
-  // ptxas would serialise them all.
+  // What is under way between two steps: the next one's first block, and if there are registers for it its second.
+  struct Ahead {
+    static constexpr bool kLoads = sizeof(typename Fragments::Loaded) <= 48;
+    Block even;
+    typename Fragments::Loaded loaded;
+  };
+
   template <int kRows>
   __device__ __forceinline__ void add_part(const Tile& tile, int part, Sums& sums) {
     constexpr unsigned kDepth = depth_of(kRows);
+    const unsigned inputs = problem_.weights.inputs;
+    if (part) fragments_.aim(tile, part);
+    begin_step(0);
+    Ahead ahead{fragments_.unpack(fragments_.load(weights_.slot(), 0, 0))};
+    if (Ahead::kLoads) ahead.loaded = fragments_.load(weights_.slot(), 0, 1);
+#pragma unroll 1
+    for (unsigned stage = 0; stage < inputs / kDepth; ++stage) add_stage<kRows, kDepth>(stage * kDepth, ahead, sums);
+    if constexpr (kDepth > kStep) {
+#pragma unroll 1
+      for (unsigned step = inputs / kDepth * (kDepth / kStep); step < inputs / kStep; ++step)
+        add_stage<kRows, kStep>(step * kStep, ahead, sums);
+    }
+    if (inputs % Fragments::kDepth) weights_.release();
+  }
+
+  // While a block is multiplied, the next is unpacked and the one after it loaded. The last ones are loaded from past
+  // the end, to save branches: the warp's own instructions set the pace. No product runs on into the next stage, or
+  // ptxas would serialise them all.
+  template <int kRows, unsigned kDepth>
+  __device__ __forceinline__ void add_stage(unsigned k, Ahead& ahead, Sums& sums) {
     const auto add = [&](const Block& block, uint32_t rows) {
       const auto& [first, second] = block;
       ptx::wgmma_begin();
@@ -112,37 +135,26 @@ class Consumer {
       ptx::wgmma_from_registers<kRows>(sums, {first.z, second.z, first.w, second.w}, rows + 2);
       ptx::wgmma_commit();
     };
-    const unsigned inputs = problem_.weights.inputs, stages = ceil_div(inputs, kDepth);
-    if (part) fragments_.aim(tile, part);
-    begin_step(0, kDepth);
-    Block even = fragments_.unpack(fragments_.load(weights_.slot(), 0, 0));
-    typename Fragments::Loaded loaded;
-    constexpr bool kAhead = sizeof(loaded) <= 48;  // there are no registers for more
-    const auto load = [&](unsigned k, int block) { loaded = fragments_.load(weights_.slot(), k, block); };
-    if (kAhead) load(0, 1);
-#pragma unroll 1
-    for (unsigned stage = 0; stage < stages; ++stage) {
-      const uint32_t rows = await_rows();
+    const auto load = [&](unsigned step, int block) { ahead.loaded = fragments_.load(weights_.slot(), step, block); };
+    const uint32_t rows = await_rows();
 #pragma unroll
-      for (unsigned step = 0; step < kDepth / kStep; ++step) {
-        const unsigned next = stage * kDepth + (step + 1) * kStep;
-        add(even, rows + 8 * kRows * step);
-        if (step > 0) ptx::wgmma_wait<1>();
-        if (!kAhead) load(next - kStep, 1);
-        const Block odd = fragments_.unpack(loaded);
-        if (next % Fragments::kDepth == 0) weights_.release();
-        begin_step(next, stages * kDepth);
-        if (kAhead) load(next, 0);
-        add(odd, rows + 8 * kRows * step + 4);
-        ptx::wgmma_wait<1>();
-        if (!kAhead) load(next, 0);
-        even = fragments_.unpack(loaded);
-        if (kAhead) load(next, 1);
-      }
-      ptx::wgmma_wait<0>();
-      rows_.release();
+    for (unsigned step = 0; step < kDepth / kStep; ++step) {
+      const unsigned next = k + (step + 1) * kStep;
+      add(ahead.even, rows + 8 * kRows * step);
+      if (step > 0) ptx::wgmma_wait<1>();
+      if (!Ahead::kLoads) load(next - kStep, 1);
+      const Block odd = fragments_.unpack(ahead.loaded);
+      if (next % Fragments::kDepth == 0) weights_.release();
+      begin_step(next);
+      if (Ahead::kLoads) load(next, 0);
+      add(odd, rows + 8 * kRows * step + 4);
+      ptx::wgmma_wait<1>();
+      if (!Ahead::kLoads) load(next, 0);
+      ahead.even = fragments_.unpack(ahead.loaded);
+      if (Ahead::kLoads) load(next, 1);
     }
-    if (stages * kDepth % Fragments::kDepth) weights_.release();
+    ptx::wgmma_wait<0>();
+    rows_.release();
   }
 
   template <int kRows>

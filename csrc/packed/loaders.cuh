@@ -59,7 +59,7 @@ __device__ void load_weights(const Problem& problem) {
     if constexpr (!kFlipped) prefetch_scales(problem, tile, strips);
     mailbox.post(tile);
     for (int part = 0; part < problem.joined_parts(); ++part) {
-      for (int k = 0; k < problem.padded_inputs(tile); k += depth_of(kFormat), ++ring) {
+      for (int k = 0; k < problem.weights.inputs; k += depth_of(kFormat), ++ring) {
         ring.wait_until_empty();
         if (ptx::elect_one()) {
           ptx::arrive_expecting(ring.full(), strips * kStripBytes);
@@ -84,7 +84,7 @@ __device__ inline void load_rows(const Problem& problem) {
   Mailbox mailbox;
   RowsRing ring;
   for (Tile tile; (tile = mailbox.receive()).expert >= 0;) {
-    const auto load_stage = [&](const CUtensorMap* map, int part, int first, int depth) {
+    const auto load_stage = [&](const CUtensorMap* map, int first, int depth) {
       ring.wait_until_empty();
       if (ptx::elect_one()) {
         uint32_t box = address_of(shared().rows[ring.slot()]);
@@ -93,17 +93,18 @@ __device__ inline void load_rows(const Problem& problem) {
         for (int k = first; k < first + depth; k += kStep) {
 #pragma unroll 1
           for (int row = 0; row < tile.rows; row += kChunk, box += 2 * kStep * kChunk)
-            ptx::tma_load(box, map, {k, tile.m + row, part}, ring.full());
+            ptx::tma_load(box, map, {k, tile.m + row, 0}, ring.full());
         }
       }
       __syncwarp();
       ++ring;
     };
-    const int depth = depth_of(tile.rows);
+    const int inputs = problem.weights.inputs;
     for (int part = 0; part < problem.joined_parts(); ++part) {
-      for (int k = 0; k < problem.weights.inputs; k += depth) load_stage(&problem.x, part, k, depth);
+      for (int k = 0; k < inputs; k += problem.depth_at(tile, k))
+        load_stage(&problem.x, part * inputs + k, problem.depth_at(tile, k));
     }
-    for (int k = 0; k < problem.rank; k += kStep) load_stage(&problem.thin, 0, k, kStep);
+    for (int k = 0; k < problem.rank; k += kStep) load_stage(&problem.thin, k, kStep);
   }
 }
 

@@ -34,7 +34,7 @@ struct Half {
 
 struct Problem {
   CUtensorMap maps[2];  // of the weights' parts
-  CUtensorMap x, thin;  // [part, row, input]
+  CUtensorMap x, thin;  // [row, input]
   Weights weights;
   bool paired;        // a strip is 32 outputs of each part. Otherwise the parts are joined along their inputs
   int strips, width;  // in all, and in a tile
@@ -50,9 +50,9 @@ struct Problem {
   __device__ Half half(int strip, int side) const {
     return paired ? Half{side, kStrip / 2 * strip} : Half{0, kStrip * strip + kStrip / 2 * side};
   }
-  // Of one part, with the zeros that fill the last stage of the tile's rows.
-  __device__ int padded_inputs(const Tile& tile) const {
-    return (weights.inputs + depth_of(tile.rows) - 1) & -depth_of(tile.rows);
+  // Of the stage of a tile's rows from `k` on. What does not fill a deep one goes step by step.
+  __device__ int depth_at(const Tile& tile, int k) const {
+    return k + depth_of(tile.rows) <= weights.inputs ? depth_of(tile.rows) : kStep;
   }
   __device__ int column_of(Half half) const { return half.part * weights.outputs + half.output; }
 };

@@ -22,12 +22,11 @@ CUtensorMap map_of(const Weights& weights, int part, int experts) {
                                  : CU_TENSOR_MAP_SWIZZLE_32B);
 }
 
-// Each part's columns end for themselves, so that a last stage is filled with zeros.
-CUtensorMap map_of(const Rows& x, int parts) {
+CUtensorMap map_of(const Rows& x) {
   if (!x.data) return {};
-  const cuuint64_t columns = x.columns / parts;
-  return tensor_map(x.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, {columns, cuuint64_t(x.rows), cuuint64_t(parts)},
-                    {cuuint64_t(2 * x.pitch), 2 * columns}, {kStep, kChunk, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
+  const cuuint64_t pitch = 2 * x.pitch;
+  return tensor_map(x.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, {cuuint64_t(x.columns), cuuint64_t(x.rows), 1},
+                    {pitch, pitch}, {kStep, kChunk, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
 // Narrower tiles are slower, but may waste less of the last round.
@@ -52,8 +51,8 @@ void multiply(const Product& product, const Weights& weights, bool paired, const
   const bool by_column = extra.weights.column_major;
   const CUtensorMap first = map_of(weights, 0, groups.experts);
   const Problem problem{{first, weights.count > 1 ? map_of(weights, 1, groups.experts) : first},
-                        map_of(rows, paired ? 1 : weights.count),
-                        map_of(extra.rows, 1),
+                        map_of(rows),
+                        map_of(extra.rows),
                         weights,
                         paired,
                         strips,

@@ -84,8 +84,8 @@ CHOICES = [
     ("packed", {"fp8": True, **both(fp8, by_row=True)}),
     ("packed", {"fp8": True, **ADAPTER, **both(fp8)}),
     ("packed", {"fp8": True, **PACKED}),
-    ("dense", {"tokens": 8191, "fp8": True}),
-    ("fp8", {"tokens": 8192, "fp8": True}),
+    ("dense", {"tokens": 12287, "fp8": True}),
+    ("fp8", {"tokens": 12288, "fp8": True}),
     ("fp8", {"tokens": 1, "fp8": True, "training": True, **both(cast, 128)}),
     ("none: this GPU", {"fp8": True, "major": 8, **both(cast, 128)}),
     ("none: this GPU", {"up": mxfp4(192, H), "down": mxfp4(H, 96)}),  # an odd number of blocks in a row

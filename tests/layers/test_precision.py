@@ -56,7 +56,7 @@ CHANGES = {
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
 def test_casts_once_for_several_microbatches_and_again_after_a_change(device, change):
     layer = build(dMoE, device, torch.bfloat16, mlp_type="glu", reuse_casts=True, **FIELDS)
-    x, grad = torch.randn(2, 1024 if device == "cuda" else 16, 128).to(device, torch.bfloat16)
+    x, grad = torch.randn(2, 2048 if device == "cuda" else 16, 128).to(device, torch.bfloat16)
     with counted_casts() as casts:
         first = step(layer, x, grad)
         assert_steps_close(step(layer, x, grad), first, 0)

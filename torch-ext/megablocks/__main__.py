@@ -28,7 +28,7 @@ _CALLS = (  # its name, whether the weights are packed, the precision, the token
     ("bfloat16 training", False, None, 8192, True),
     ("bfloat16 prefill", False, None, 8192, False),
     ("bfloat16 decoding", False, None, 1, False),
-    ("FP8 training", False, "fp8", 8192, True),
+    ("FP8 training", False, "fp8", 16384, True),
     ("MXFP4 prefill", True, None, 8192, False),
     ("MXFP4 decoding", True, None, 1, False),
 )

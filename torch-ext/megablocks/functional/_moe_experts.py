@@ -132,8 +132,9 @@ def run_experts(
         if is_autocast(x):
             x, up, down = autocast(x), _autocast_each(up), _autocast_each(down)
         # The pass would take a bias beside a separate gate for a bias of both.
-        as_kernels_take = between.function and routing[3] is None and (w_gate is None or up_bias is None)
-        quick = out is None and as_kernels_take and not is_compiling()
+        quick = out is None and between.function and (w_gate is None or up_bias is None) and not is_compiling()
+        if quick and (max_rows := routing[3]) is not None:
+            quick = type(max_rows) is int and isinstance(routing[0], Tensor) and 0 < max_rows <= routing[0].numel()
         if quick and (results := _expert_ops.run_unchecked(x, routing, pack(up, down, between, fp8), count)):
             return results
     layer = Layer(Projection(*up), Projection(*down), between, fp8)
