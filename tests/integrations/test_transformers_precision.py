@@ -32,7 +32,7 @@ def test_the_experts_are_moe_experts_in_fp8(device, weights):
     model = small_model("mixtral", device, torch.bfloat16, 1, hidden_size=256, intermediate_size=128)
     keys = list((quantize_experts(model, "fp8") if weights == "fp8" else model).state_dict())
     assert set_precision(model, "fp8", reuse_casts=weights != "dense") is model and list(model.state_dict()) == keys
-    experts, tokens = model.model.layers[0].mlp.experts, 4096 if device.type == "cuda" else 9
+    experts, tokens = model.model.layers[0].mlp.experts, 8192 if device.type == "cuda" else 9
     x, ids, scores = torch.randn(tokens, 256).bfloat16(), torch.randint(8, (tokens, 2)), torch.rand(tokens, 2)
     arguments, stored = [each.to(device) for each in (x, ids, scores)], _weights.read_weights(experts)
     rounded, exact = (moe_experts(*arguments, *stored, precision=precision) for precision in ("fp8", None))
