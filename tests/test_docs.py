@@ -121,3 +121,10 @@ def test_a_page_gives_every_signature(module):
     for name in package.__all__:
         parameters = inspect.signature(getattr(package, name)).parameters.values()
         assert f"{name}({', '.join(str(each.replace(annotation=each.empty)) for each in parameters)})" in text
+
+
+@pytest.mark.parametrize("module, page", [("megablocks", "api.md"), ("megablocks.functional", "functional.md")])
+def test_a_page_names_every_public_name(module, page):
+    code = re.findall(r"`([^`\n]+)`", FENCE.sub("", (ROOT / "docs" / page).read_text()))
+    named = {"__version__", *re.findall(r"\w+", " ".join(code))}
+    assert not set(importlib.import_module(module).__all__) - named
