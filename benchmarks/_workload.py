@@ -49,6 +49,7 @@ class Workload:
     `routing` takes each token's top K of some logits, and their softmax as its weights:
       "uneven": randn(T, E) + 0.25 * randn(E), as in trained models.
       "skewed": a tenth of the experts gets half the slots, or every token where that is fewer.
+      "even": every expert is as likely. "ranked": its chance falls as 1 / rank. "collapsed": all choose the same K.
       "router": x @ router.T, about as uneven, for layers that bring their own router.
     `transposed` stores the weights as [E, in, out].
     """
@@ -80,6 +81,10 @@ class Workload:
         logits = torch.randn(tokens, experts, device=DEVICE)
         if routing == "uneven":
             return logits + 0.25 * torch.randn(experts, device=DEVICE)
+        ranks = torch.arange(1, experts + 1, device=DEVICE)
+        log_chances = {"even": 0, "ranked": -ranks.log(), "collapsed": 100 * (ranks <= top_k)}
+        if routing in log_chances:
+            return log_chances[routing] - logits.exponential_().log()  # whose top K are a draw without replacement
         favoured = torch.randperm(experts, device=DEVICE) < max(1, round(experts / 10))
         bias = torch.tensor(4.0, device=DEVICE)
         for halving in range(8):  # bisect for the bias that gives them half

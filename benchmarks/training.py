@@ -176,7 +176,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--contenders", nargs="+", choices=["bound", *OURS, *PEERS], default=["ours", "bound", "grouped-mm", *peers])
     add("--shapes", nargs="+", type=parse_shape, default=list(SHAPES.items()), help=f"T,H,F,E,K or {', '.join(SHAPES)}")
     add("--tokens", nargs="+", type=int, help="run each shape at these token counts, to see how it scales")
-    add("--skewed", action="store_true", help="send half the slots to a tenth of the experts")
+    add("--routing", choices=["uneven", "even", "ranked", "collapsed", "skewed"], default="uneven", help="see Workload")
+    add("--skewed", action="store_const", dest="routing", const="skewed", help="--routing skewed")
     add("--transposed", action="store_true", help="store the weights as [E, in, out]")
     add("--triton", action="store_true", help="run the Triton kernels, as GPUs other than Hopper do")
     add("--graphs", action="store_true", help="also time each step from a CUDA graph")
@@ -185,8 +186,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", help="write the results to this file")
     _baseline.add_option(parser)
     arguments = parser.parse_args()
-    if arguments.skewed and OWN_ROUTER.intersection(arguments.contenders):
-        parser.error(f"--skewed cannot steer the routers of {', '.join(sorted(OWN_ROUTER))}")
+    if arguments.routing != "uneven" and OWN_ROUTER.intersection(arguments.contenders):
+        parser.error(f"--routing cannot steer the routers of {', '.join(sorted(OWN_ROUTER))}")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")
     return arguments
@@ -195,7 +196,7 @@ def parse_arguments() -> argparse.Namespace:
 def run_all(arguments: argparse.Namespace) -> None:
     names = arguments.contenders
     packages = sorted({PACKAGES[name] for name in names if name in PACKAGES})
-    routing = "router" if OWN_ROUTER.intersection(names) else "skewed" if arguments.skewed else "uneven"
+    routing = "router" if OWN_ROUTER.intersection(names) else arguments.routing
     _timing.print_environment(*packages)
     runs = []
     for name, shape in arguments.shapes:

@@ -16,6 +16,7 @@ struct Rows {
   int64_t rows, columns, pitch;
   const int* gather = nullptr;
   float* scales = nullptr;  // if given, the values are E4M3, and each 128 of a row have one of these
+  bool shuffled = false;    // see packed/shuffle.cuh
 };
 
 // Expert e owns rows offsets[e] to offsets[e + 1] of `rows`. Only the device reads the offsets.

@@ -232,7 +232,6 @@ class PackedReader {
   }
 
  private:
-  // Pair i holds values i and i + 4 of a word, which is the cheapest order.
   template <int kOctets>
   __device__ __forceinline__ static void multiply_nibbles(ScaleType type, const Loaded& w,
                                                           const uint4 (&x)[kOctets][kVectors],
@@ -242,18 +241,11 @@ class PackedReader {
 #pragma unroll
     for (int i = 0; i < 2 * kVectors; ++i) {
       const int m = i % 2, v = i / 2;
-      const auto unpacked = [&](int h) {
-        const uint32_t word = word_of(w.runs[2 * m + h], v);
-        const auto f = factors[m].only(h);
-        return uint4{Codec::pair(word & 0x000f000f, f), Codec::template pair<4>(word & 0x00f000f0, f),
-                     Codec::pair(word >> 8 & 0x000f000f, f), Codec::template pair<4>(word >> 8 & 0x00f000f0, f)};
-      };
+      const auto unpacked = [&](int h) { return unpack_strided<Codec>(word_of(w.runs[2 * m + h], v), factors[m].only(h)); };
       const uint4 first = unpacked(0), second = unpacked(1);
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
-        const auto [a, b, c, d] = x[octet][v];
-        mma_vectors<Element>(sums[octet][m], first, second,
-                             {permute(a, c, 0x5410), permute(a, c, 0x7632), permute(b, d, 0x5410), permute(b, d, 0x7632)});
+        mma_vectors<Element>(sums[octet][m], first, second, to_strided(x[octet][v]));
       }
     }
   }

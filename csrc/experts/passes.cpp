@@ -78,7 +78,8 @@ void forward(const Pass& given, void* x, const Kept& kept, void* out) {
   const bool in_fp8 = kernels == Kernels::kFp8;
   const Scratch activated(in_fp8 ? fp8::rows_bytes(map.rows, features) : int64_t{2} * map.rows * features);
   const Scratch thin = new_rows(map, kept.preact ? 0 : std::max(up_adapter.rank(), down_adapter.rank()));
-  const Rows between = in_fp8 ? fp8::rows_in(activated.data(), map.rows, features) : rows_of(map, activated.data(), features);
+  Rows between = in_fp8 ? fp8::rows_in(activated.data(), map.rows, features) : rows_of(map, activated.data(), features);
+  between.shuffled = kernels == Kernels::kPacked && !down_adapter.rank();
 
   if (map.sorted) group_offsets({map.counts, map.experts, map.rows, map.offsets, out, int64_t{2} * hidden}, stream);
   else row_map(map, ints.data<int>(), counters, stream);

@@ -40,8 +40,7 @@ __device__ void load_by_tma(const Problem& problem, Shared shared) {
   Mailbox mailbox(shared);
   Ring<kStages> ring;
   for (Tile tile; mailbox.receive(tile);) {
-    for (int step = 0; step < tile.steps; ++step, ++ring) {
-      const bool extra = kForm != Form::kWeightGrad && !kHasFactors && step >= shape.base_steps;
+    const auto load_step = [&](int step, auto extra) {
       const bool n_major = extra ? problem.extra_n_major : kForm == Form::kRowsNMajor;
       const int stage = ring.slot(), boxes_a = problem.gather.rows && !extra ? 0 : (tile.rows + kBox - 1) / kBox;
       const uint32_t full = shared.full(stage);
@@ -83,7 +82,13 @@ __device__ void load_by_tma(const Problem& problem, Shared shared) {
         ptx::tma_load(shared.a(stage, box), extra ? &problem.extra_a : &problem.a, at, full);
       }
       if (rank == 0 && step == max(0, tile.steps - kLookahead)) ptx::arrive(shared.hungry());
-    }
+      ++ring;
+    };
+    // In two loops, since this thread's instructions lie between a stage's release and its next load.
+    constexpr bool kMayHaveExtra = kForm != Form::kWeightGrad && !kHasFactors;
+    int step = 0;
+    for (; step < (kMayHaveExtra ? shape.base_steps : tile.steps); ++step) load_step(step, std::false_type{});
+    for (; kMayHaveExtra && step < tile.steps; ++step) load_step(step, std::true_type{});
   }
 }
 

@@ -42,7 +42,7 @@ struct Reduction {
   __device__ __forceinline__ void add(float (&accumulators)[128], Ring<kStages> ring, const Tile& tile, int step,
                                       Release&& release) const {
     const uint32_t a = shared.a(ring.slot(), warp / 4), b = shared.b(ring.slot(), 0);
-    if (kForm == Form::kWeightGrad || step < problem.shape.base_steps) {
+    if (__builtin_expect(kForm == Form::kWeightGrad || step < problem.shape.base_steps, true)) {
       multiply_stage<T, kForm>(accumulators, a, b, tile.boxes, step > 0);
     } else if (problem.extra_n_major) {
       add_extra<true>(accumulators, a, b);

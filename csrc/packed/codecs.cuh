@@ -57,8 +57,7 @@ struct Factors {
 
 // Each has `scale_type`, and `factors` from the bits of two scales.
 //
-// In those of four bits, `pair<kShift>` takes a code in each half, `kShift` bits up among zeros, and `in_order` takes
-// byte `quarter` of each of four words.
+// In those of four bits, `pair<kShift>` takes a code in each half, `kShift` bits up among zeros.
 template <Format>
 struct Codec;
 
@@ -80,14 +79,6 @@ struct Codec<Format::kMxfp4> {
   __device__ __forceinline__ static uint32_t pair(uint32_t codes, Factors factors) {
     return factors.times(as_pair((codes * (0x1040 >> kShift)) & 0x81c081c0));
   }
-
-  __device__ __forceinline__ static uint4 in_order(uint4 words, uint32_t quarter, Factors factors) {
-    const uint32_t pick = 0x40 + 0x11 * quarter;
-    const uint32_t bytes = permute(permute(words.x, words.y, pick), permute(words.z, words.w, pick), 0x5410);
-    const uint32_t even = bytes & 0x0f0f0f0f, odd = bytes >> 4 & 0x0f0f0f0f;
-    const auto of_byte = [&](uint32_t i) { return pair(permute(even, odd, 0x8480 + 0x0101 * i), factors); };
-    return {of_byte(0), of_byte(1), of_byte(2), of_byte(3)};
-  }
 };
 
 // A code n is the subnormal n * 2^-133 as it stands. An exact multiply-add makes that (n - 8) / 64.
@@ -102,15 +93,10 @@ struct Codec<Format::kInt4> {
     return Factors::of(64.f * scale_value(type, low), 64.f * scale_value(type, high));
   }
 
-  template <int kShift = 0, int kHighShift = kShift>
+  template <int kShift = 0>
   __device__ __forceinline__ static uint32_t pair(uint32_t codes, Factors factors) {
-    constexpr uint32_t kLifts = (254u - kShift) << 7 | (254u - kHighShift) << 23, kMinusEighth = 0xbe00be00;
+    constexpr uint32_t kLifts = (254u - kShift) * 0x00800080, kMinusEighth = 0xbe00be00;
     return factors.times(__hfma2(as_pair(codes), as_pair(kLifts), as_pair(kMinusEighth)));
-  }
-
-  __device__ __forceinline__ static uint4 in_order(uint4 words, uint32_t quarter, Factors factors) {
-    const auto of_word = [&](uint32_t w) { return pair<0, 4>(permute(w, w, 0x1111 * quarter) & 0x00f0000f, factors); };
-    return {of_word(words.x), of_word(words.y), of_word(words.z), of_word(words.w)};
   }
 };
 
@@ -136,5 +122,17 @@ struct Codec<Format::kFp8> {
     return factors.times(as_pair(tiny_pair(words, low, high)));
   }
 };
+
+// The eight values of a word, at four bits each, in 17 instructions. Pair i holds values i and i + 4.
+template <class Codec>
+__device__ __forceinline__ uint4 unpack_strided(uint32_t word, typename Codec::Factors f) {
+  return {Codec::pair(word & 0x000f000f, f), Codec::template pair<4>(word & 0x00f000f0, f),
+          Codec::pair(word >> 8 & 0x000f000f, f), Codec::template pair<4>(word >> 8 & 0x00f000f0, f)};
+}
+
+// Eight 16-bit values, in that order.
+__device__ __forceinline__ uint4 to_strided(uint4 v) {
+  return {permute(v.x, v.z, 0x5410), permute(v.x, v.z, 0x7632), permute(v.y, v.w, 0x5410), permute(v.y, v.w, 0x7632)};
+}
 
 }  // namespace megablocks

@@ -1,9 +1,10 @@
 // What becomes of the packed GEMM's results, once they are rows again. Four threads take a row of a strip, and each
-// has a vector from either half of it: `a` and `b`.
+// has two vectors of it, `a` and `b`: one from either half, or to activate an interleaved gate two neighbours.
 #pragma once
 
 #include "grouped_gemm/activation_vectors.cuh"
 #include "packed/pipeline.cuh"
+#include "packed/shuffle.cuh"
 
 namespace megablocks::packed {
 
@@ -14,6 +15,7 @@ struct Results {
   const float* row_weights;
   float* partials;  // one for each strip
   Activation activation;
+  bool shuffled;  // the activated rows
 };
 
 template <bool kFlipped>
@@ -28,8 +30,11 @@ class Epilogue {
   __device__ Epilogue(const Problem& problem, const Results& results, int strip)
       : r_(results), strip_(strip), strips_(problem.strips) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) chunks_[i] = problem.column_of(problem.half(strip, i)) / 8 + lane() % 4;
+    for (int i = 0; i < 2; ++i) chunks_[i] = problem.column_of(problem.half(strip, vector(i) / 4)) / 8 + vector(i) % 4;
   }
+
+  // Which of the strip's eight `a` and `b` are.
+  __device__ int vector(int i) const { return !kFlipped && interleaved() ? 2 * (lane() % 4) + i : lane() % 4 + 4 * i; }
 
   __device__ __forceinline__ Loaded load(int m) const {
     Loaded loaded;
@@ -79,17 +84,13 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void activate(bool real, int m, uint4 a, uint4 b) const {
-    if (!gated()) {
-#pragma unroll 1
-      for (int i = 0; i < 2; ++i)
-        gemm::store_if(real, r_.out.at(m, chunks_[0] + 4 * i), gemm::activate_vector<bfloat16, false>(r_.activation, i ? b : a));
-      return;
-    }
     if (interleaved()) gemm::deinterleave(a, b);
-    const uint4 v = gemm::activate_vector<bfloat16, true>(r_.activation, a, b);
-    if (!interleaved()) return gemm::store_if(real, r_.out.at(m, chunks_[0]), v);
-    gemm::store_if(real, r_.out.half_at(m, chunks_[0]), uint2{v.x, v.y});
-    gemm::store_if(real, r_.out.half_at(m, chunks_[1]), uint2{v.z, v.w});
+#pragma unroll 1
+    for (int i = 0; i < (gated() ? 1 : 2); ++i, a = b) {
+      const uint4 v = gated() ? gemm::activate_vector<bfloat16, true>(r_.activation, a, b)
+                              : gemm::activate_vector<bfloat16, false>(r_.activation, a);
+      gemm::store_if(real, r_.out.at(m, (chunks_[0] >> interleaved()) + 4 * i), r_.shuffled ? shuffle_block(v) : v);
+    }
   }
 
   __device__ __forceinline__ void differentiate(bool real, int m, uint4 a, uint4 b, Loaded loaded) const {

@@ -1,7 +1,7 @@
 // From a stage of packed weights to wgmma's first operand.
 //
 // Lane (line, quarter) = (lane / 4, lane % 4) supplies two neighbouring columns of the strip, from `column()` on. Of
-// each 8 inputs it has 2 * quarter and the next. Scales come straight from global memory, a span ahead: each lane
+// each 8 places in the rows (shuffle.cuh) it has 2 * quarter and the next. Scales come straight from global memory, a span ahead: each lane
 // converts four, and the warp passes them round.
 #pragma once
 
@@ -71,9 +71,9 @@ class Fragments {
     for (int i = 0; i < 2; ++i) factors_[i] = Codec::factors(type, fetched_[2 * i], fetched_[2 * i + 1]);
   }
 
-  // A lane's share of a block, still packed.
+  // A lane's share of a block, still packed: 16 bits of each input, or if not flipped 8 inputs of each column.
   struct Loaded {
-    uint4 words[kFlipped ? 1 : kBytes ? 4 : 2];
+    uint4 words;
     Factors factors[kFlipped ? 4 : 1];
   };
 
@@ -83,38 +83,37 @@ class Fragments {
     const Factors early = factors_[0], late = factors_[1];
     Loaded loaded;
     if constexpr (kFlipped) {
-      loaded.words[0] = ptx::load_transposed(first + kLineBytes * (k % kDepth + 32 * block));
+      loaded.words = ptx::load_transposed(first + kLineBytes * (k % kDepth + 32 * block));
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        loaded.factors[i] = from_lane(k / kStep % 2 ? late : early, 16 * block + 4 * i + quarter_);
+      for (int i = 0; i < 4; ++i) loaded.factors[i] = from_lane(k / kStep % 2 ? late : early, 16 * block + 4 * i + quarter_);
     } else {
-#pragma unroll
-      for (int i = 0; i < (2 << kBytes); ++i) {
-        const uint32_t step = k % kDepth / 8 * bits_of(kFormat), chunk = (block << kBytes) + i / 2;
-        loaded.words[i] = ptx::load_shared16((first ^ step ^ 16 * (chunk ^ i % 2)) + 128 * (i % 2));
-      }
-      loaded.factors[0] = from_lane(block ? late : early, k / kStep, 4);
+      const uint32_t at = first ^ k % kDepth / 8 * bits_of(kFormat) ^ 4 * bits_of(kFormat) * block;
+      const auto of_column = [&](int c) {
+        const uint32_t address = (at ^ 16 * c) + kLineBytes * c;
+        return kBytes ? ptx::load_shared8(address) : uint2{__float_as_uint(ptx::load_shared(address))};
+      };
+      const uint2 one = of_column(0), other = of_column(1);
+      loaded = {{one.x, one.y, other.x, other.y}, {from_lane(block ? late : early, k / kStep, 4)}};
     }
     return loaded;
   }
 
   __device__ __forceinline__ Block unpack(const Loaded& loaded) const {
     const auto of_column = [&](int c) -> uint4 {
+      const uint2 eight{word_of(loaded.words, 2 * c), word_of(loaded.words, 2 * c + 1)};
       const auto pair = [&](int i) {
         if constexpr (kFlipped && kBytes) {
-          return Codec::pair({word_of(loaded.words[0], i), 0}, c, 2 + c, loaded.factors[i]);
+          return Codec::pair({word_of(loaded.words, i), 0}, c, 2 + c, loaded.factors[i]);
         } else if constexpr (kFlipped) {
-          const uint32_t codes = word_of(loaded.words[0], i) >> 8 * (warp_ % 2);
+          const uint32_t codes = word_of(loaded.words, i) >> 8 * (warp_ % 2);
           return c ? Codec::template pair<4>(codes & 0x00f000f0, loaded.factors[i])
                    : Codec::pair(codes & 0x000f000f, loaded.factors[i]);
         } else if constexpr (kBytes) {
-          const uint4& words = loaded.words[i / 2 * 2 + c];
-          const uint2 eight = i % 2 ? uint2{words.z, words.w} : uint2{words.x, words.y};
-          return Codec::pair(eight, 2 * quarter_, 2 * quarter_ + 1, loaded.factors[0].only(c));
+          return Codec::pair(eight, i, i + 4, loaded.factors[0].only(c));
         }
       };
       if constexpr (kFlipped || kBytes) return {pair(0), pair(1), pair(2), pair(3)};
-      else return Codec::in_order(loaded.words[c], quarter_, loaded.factors[0].only(c));
+      else return unpack_strided<Codec>(eight.x, loaded.factors[0].only(c));
     };
     return {of_column(0), of_column(1)};
   }
@@ -129,8 +128,9 @@ class Fragments {
   // Where a lane's loads start in a strip. If flipped it names a line for a transposing load, and gets 16 bits of each
   // of its two inputs: two columns, or four that two warps share.
   __device__ uint32_t first_offset() const {
-    const int line = kFlipped ? lane() : column(), chunk = !kFlipped ? 0 : kBytes ? warp_ % 4 : warp_ % 4 / 2;
-    return kLineBytes * line + 16 * (chunk ^ line * kLineBytes / 128 % (kLineBytes / 16));
+    const int line = kFlipped ? lane() : column();
+    const int byte = kFlipped ? 16 * (kBytes ? warp_ % 4 : warp_ % 4 / 2) : bits_of(kFormat) * quarter_;
+    return kLineBytes * line + (byte ^ 16 * (line * kLineBytes / 128 % (kLineBytes / 16)));
   }
 
   const Problem& problem_;

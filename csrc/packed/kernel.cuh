@@ -98,9 +98,8 @@ class Consumer {
     for (int i = 0; i < kRows / 4; ++i) pairs[i] = gemm::round_pair<bfloat16>(sums[2 * i - i % 2], sums[2 * i - i % 2 + 2]);
   }
 
-  // What is under way between two steps: the next one's first block, and if there are registers for it its second.
+  // What is under way between two steps: the next one's first block unpacked, and its second loaded.
   struct Ahead {
-    static constexpr bool kLoads = sizeof(typename Fragments::Loaded) <= 48;
     Block even;
     typename Fragments::Loaded loaded;
   };
@@ -111,8 +110,7 @@ class Consumer {
     const unsigned inputs = problem_.weights.inputs;
     if (part) fragments_.aim(tile, part);
     begin_step(0);
-    Ahead ahead{fragments_.unpack(fragments_.load(weights_.slot(), 0, 0))};
-    if (Ahead::kLoads) ahead.loaded = fragments_.load(weights_.slot(), 0, 1);
+    Ahead ahead{fragments_.unpack(fragments_.load(weights_.slot(), 0, 0)), fragments_.load(weights_.slot(), 0, 1)};
 #pragma unroll 1
     for (unsigned stage = 0; stage < inputs / kDepth; ++stage) add_stage<kRows, kDepth>(stage * kDepth, ahead, sums);
     if constexpr (kDepth > kStep) {
@@ -142,16 +140,14 @@ class Consumer {
       const unsigned next = k + (step + 1) * kStep;
       add(ahead.even, rows + 8 * kRows * step);
       if (step > 0) ptx::wgmma_wait<1>();
-      if (!Ahead::kLoads) load(next - kStep, 1);
       const Block odd = fragments_.unpack(ahead.loaded);
       if (next % Fragments::kDepth == 0) weights_.release();
       begin_step(next);
-      if (Ahead::kLoads) load(next, 0);
+      load(next, 0);
       add(odd, rows + 8 * kRows * step + 4);
       ptx::wgmma_wait<1>();
-      if (!Ahead::kLoads) load(next, 0);
       ahead.even = fragments_.unpack(ahead.loaded);
-      if (Ahead::kLoads) load(next, 1);
+      load(next, 1);
     }
     ptx::wgmma_wait<0>();
     rows_.release();
@@ -188,11 +184,11 @@ class Consumer {
       for (int i = 0; i < 8; ++i) chunk[i / 2 * 8 + 2 * quarter + i % 2][word] = pairs[i];
       // The warpgroup has written this buffer, and has read the other one, which it writes next.
       ptx::named_sync(1 + group, 128);
-      const uint32_t vectors = address_of(chunk[own_row] + 4 * quarter);
+      const auto vector = [&](int i) { return ptx::load_shared16(address_of(chunk[own_row] + 4 * epilogue.vector(i))); };
       const bool last = first + kChunk >= tile.rows;
       const auto current = loaded;
       if (!last) loaded = load(row + kChunk);
-      epilogue.store(row < tile.rows, tile.m + row, ptx::load_shared16(vectors), ptx::load_shared16(vectors + 64), current);
+      epilogue.store(row < tile.rows, tile.m + row, vector(0), vector(1), current);
       if (last) return;
 #pragma unroll
       for (int i = 0; i < kTileRows / 4 - 8; ++i) pairs[i] = pairs[i + 8];  // registers have no index

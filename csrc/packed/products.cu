@@ -38,12 +38,13 @@ int width_for(const Groups& groups, int strips) {
 
 void multiply(const Product& product, const Weights& weights, bool paired, const Results& results) {
   const auto& [dtype, x, projection, extra, groups, stream] = product;
-  const Scratch gathered(x.gather ? 2 * groups.rows * x.columns : 0);
-  const Rows rows = x.gather ? Rows{gathered.data(), groups.rows, x.columns, x.columns} : x;
-  if (x.gather) {
+  const bool shuffle = !weights.flipped && !x.shuffled, copy = shuffle || x.gather;
+  const Scratch gathered(copy ? 2 * groups.rows * x.columns : 0);
+  const Rows rows = copy ? Rows{gathered.data(), groups.rows, x.columns, x.columns} : x;
+  if (copy) {
     const unsigned blocks = ceil_div(groups.rows, kGatherThreads / kWarpSize);
     launch(gather_rows, {blocks, kGatherThreads, 0, stream, Start::kEarly}, gemm::matrix_of(x), x.gather,
-           groups.offsets + groups.experts, gemm::matrix_of(rows));
+           groups.offsets + groups.experts, gemm::matrix_of(rows), shuffle);
   }
 
   const int strips = (weights.outputs << paired) / kStrip;
@@ -77,7 +78,8 @@ void matmul(const Product& product, const float* row_weights, const Rows& out) {
 void activated_matmul(const Product& product, const Rows& preact, const Rows& activated) {
   const Projection up = product.weights.in_parts();
   multiply(product, up, up.paired(),
-           {false, gemm::matrix_of(activated), gemm::matrix_of(preact), {}, nullptr, nullptr, up.activation});
+           {false, gemm::matrix_of(activated), gemm::matrix_of(preact), {}, nullptr, nullptr, up.activation,
+            activated.shuffled});
 }
 
 void activation_grad_matmul(const Product& product, const ActivationGradients& g) {

@@ -133,9 +133,10 @@ def launches(function):
 def native_calls(monkeypatch):
     """Their names, in order. None may decline."""
     calls = []
-    for name in ("forward", "down_backward", "up_backward"):
+    for name in ("infer", "forward", "down_backward", "up_backward"):
         run = getattr(native, name)
         monkeypatch.setattr(native, name, lambda *args, name=name, run=run: calls.append(name) or run(*args))
+    for name in ("forward", "down_backward", "up_backward"):
         monkeypatch.setattr(composed, name, lambda *args, name=name: pytest.fail(f"the native {name} declined"))
     return calls
 
@@ -164,7 +165,7 @@ def test_inference_is_one_native_call_without_pythons_checks(native_calls, monke
     monkeypatch.setattr("megablocks.functional._moe_experts.check_layer", lambda *_: pytest.fail("checked"))
     layer = make_layer("cuda", tokens, biased=True)
     assert len(launches(lambda: moe_experts(**layer))) == count
-    assert native_calls == ["forward"] * 2
+    assert native_calls == ["infer"] * 2
 
 
 @pytest.mark.hopper

@@ -18,14 +18,17 @@ using RoutingArguments = std::tuple<OptionalTensor, OptionalTensor, OptionalTens
 #define MEGABLOCKS_ACTIVATION "int function, int gate, float alpha, float limit"
 using ActivationArguments = std::tuple<int64_t, int64_t, double, double>;
 
-#define MEGABLOCKS_LAYER                                                                                      \
-  "Tensor? w_gate, Tensor? w_up, Tensor? w_down, Tensor? up_bias, Tensor? down_bias, Tensor? gate_scales, "   \
-  "Tensor? up_scales, Tensor? down_scales, Tensor? up_a, Tensor? up_b, Tensor? down_a, Tensor? down_b, "      \
-  "int format, bool fp8, " MEGABLOCKS_ACTIVATION
+#define MEGABLOCKS_PARAMETERS                                                                               \
+  "Tensor? w_gate, Tensor? w_up, Tensor? w_down, Tensor? up_bias, Tensor? down_bias, Tensor? gate_scales, " \
+  "Tensor? up_scales, Tensor? down_scales"
+using ParameterArguments = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor,
+                                      OptionalTensor, OptionalTensor, OptionalTensor>;
+
+#define MEGABLOCKS_LAYER                                                                                         \
+  MEGABLOCKS_PARAMETERS ", Tensor? up_a, Tensor? up_b, Tensor? down_a, Tensor? down_b, int format, bool fp8, " \
+  MEGABLOCKS_ACTIVATION
 using TensorPair = std::tuple<OptionalTensor, OptionalTensor>;
-using LayerArguments =
-    std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor,
-               OptionalTensor, OptionalTensor, TensorPair, TensorPair, int64_t, bool, ActivationArguments>;
+using LayerArguments = std::tuple<ParameterArguments, TensorPair, TensorPair, int64_t, bool, ActivationArguments>;
 
 // The format of dense weights that bring their FP8 casts in the place of scales.
 inline constexpr int64_t kDenseWithCasts = 4;
@@ -99,8 +102,8 @@ class Admission {
   // A layer for `tokens` [..., H], which must be dense.
   std::pair<Layer, Routing> layer(const Tensor& tokens, const RoutingArguments& routing_arguments,
                                   const LayerArguments& arguments) {
-    const auto& [w_gate, w_up, w_down, up_bias, down_bias, gate_scales, up_scales, down_scales, up_factors,
-                 down_factors, format, fp8, activation] = arguments;
+    const auto& [parameters, up_factors, down_factors, format, fp8, activation] = arguments;
+    const auto& [w_gate, w_up, w_down, up_bias, down_bias, gate_scales, up_scales, down_scales] = parameters;
     if (!expect(w_up && w_down, "an activation runs between the products") ||
         !expect(w_up->dim() > 0 && tokens.dim() > 0, kMisshapen))
       return {};

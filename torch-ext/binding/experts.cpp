@@ -97,6 +97,17 @@ std::tuple<bool, Maybe, Maybe, Maybe, TensorPair, RowMapTensors> cuda_forward(co
 MEGABLOCKS_OPERATOR(cuda_forward,
                     "Tensor x, " MEGABLOCKS_ROUTING ", " MEGABLOCKS_LAYER ", bool training, bool count, Tensor!? out");
 
+// `cuda_forward` for a decoding step, to which ten more arguments and nine more results would add a sixth of host time.
+Maybe cuda_infer(const Tensor& x, TensorPair choices, ParameterArguments parameters, int64_t format,
+                 const ActivationArguments& activation) {
+  auto& [expert_ids, expert_weights] = choices;
+  const RoutingArguments routing{std::move(expert_ids), std::move(expert_weights), std::nullopt, std::nullopt};
+  const LayerArguments layer{std::move(parameters), TensorPair{}, TensorPair{}, format, false, activation};
+  return std::get<1>(cuda_forward(x, routing, layer, false, false, std::nullopt));
+}
+MEGABLOCKS_OPERATOR(cuda_infer, "Tensor x, Tensor? expert_ids, Tensor? expert_weights, " MEGABLOCKS_PARAMETERS
+                                ", int format, " MEGABLOCKS_ACTIVATION);
+
 // What the two backward operators share: their pass, and the places for one projection's gradients.
 class Backward {
  public:

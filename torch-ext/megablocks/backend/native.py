@@ -14,10 +14,12 @@ from .operands import Kept, Layer, Routing, RowMap, pack
 
 if hasattr(ops, "cuda_forward"):
     forward = without_autograd(ops.cuda_forward.default)
+    infer = without_autograd(ops.cuda_infer.default)  # `forward`'s result or None, from its usual arguments alone
     down_backward = without_autograd(ops.cuda_down_backward.default)
     up_backward = without_autograd(ops.cuda_up_backward.default)
     # One meta tensor among unchecked operands sends the call there.
     on_meta(ops.cuda_forward.default, lambda *_: (False, None, None, *Kept(), *RowMap()))
+    on_meta(ops.cuda_infer.default, lambda *_: None)
 
 
 def serves(x: Tensor) -> bool:

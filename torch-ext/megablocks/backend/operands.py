@@ -91,8 +91,8 @@ def pack(up: Sequence[Any], down: Sequence[Any], activation: Activation, fp8: bo
     first, format, scales = w_down if w_up is None else w_up, DENSE, (None, None, None)
     if isinstance(first, PackedWeight):
         format, ((w_gate, w_up, w_down), scales) = first.format, zip(*map(first.tensors_of, (w_gate, w_up, w_down)))
-    adapters = (*(up_adapter or _NO_ADAPTER), *(down_adapter or _NO_ADAPTER))
-    return w_gate, w_up, w_down, up_bias, down_bias, *scales, *adapters, format, fp8, *activation
+    (up_a, up_b), (down_a, down_b) = up_adapter or _NO_ADAPTER, down_adapter or _NO_ADAPTER
+    return w_gate, w_up, w_down, up_bias, down_bias, *scales, up_a, up_b, down_a, down_b, format, fp8, *activation
 
 
 class Routing(NamedTuple):

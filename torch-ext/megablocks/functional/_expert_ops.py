@@ -30,21 +30,25 @@ _NUMBERS = LAYER + LAYER_TENSORS
 _X, _WEIGHTS, _W_GATE, _W_UP, _W_DOWN = map(NAMES.index, ("x", "expert_weights", "w_gate", "w_up", "w_down"))
 _UP_BIAS, _DOWN_BIAS = map(NAMES.index, ("up_bias", "down_bias"))
 _UP_A, _UP_B, _DOWN_A, _DOWN_B = map(NAMES.index, ("up_a", "up_b", "down_a", "down_b"))
-_FP8 = NAMES.index("fp8")
+_FP8, _PARAMETERS = NAMES.index("fp8"), _UP_A - LAYER
 _NO_MAP, _NO_BUFFERS = tuple(RowMap()), (None, None, None)
 _TRAINABLE = (DENSE, CastWeight.format)
 
 
 def run_unchecked(x: Tensor, routing: tuple[Any, ...], layer: tuple[Any, ...], count: bool) -> tuple[Any, Any] | None:
     """`infer` or `train`, if the native pass takes the packed arguments as they came. Checks would double its time."""
-    tensors = routing[:3] + layer[:LAYER_TENSORS] + (x,)
+    (ids, weights, counts, max_rows), parameters = routing, layer[:_PARAMETERS]  # adapters come only after the checks
+    tensors = (x, ids, weights, counts) + parameters  # noqa: RUF005, since this is quicker
     if not is_eager(tensors) or not native.serves(x):
         return None
-    format = layer[LAYER_TENSORS]
-    if format == CastWeight.format and not (layer[LAYER_TENSORS + 1] and all(map(is_current, layer[5:8]))):
+    format, fp8, function, gate, alpha, limit = layer[LAYER_TENSORS:]
+    if format == CastWeight.format and not (fp8 and all(map(is_current, layer[5:8]))):
         return None
     if not needs_gradient(tensors):
-        result = native.forward(x, *routing, *layer, False, False, None)[1]
+        if fp8 or counts is not None or max_rows is not None:
+            result = native.forward(x, *routing, *layer, False, False, None)[1]
+        else:
+            result = native.infer(x, ids, weights, *parameters, format, function, gate, alpha, limit)
         return None if result is None else (result, None)
     if x.dim() != 2 or (format not in _TRAINABLE and needs_gradient(layer[:3] + layer[5:8])):
         return None
