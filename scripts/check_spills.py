@@ -46,7 +46,9 @@ def main() -> None:
         raise SystemExit("This check needs nvcc.")
     cuda = cuda_version(nvcc)
     checked = [
-        unit for unit in units(cuda) if unit.source.startswith(("csrc/grouped_gemm/", "csrc/decode/", "csrc/packed/"))
+        unit
+        for unit in units(cuda)
+        if unit.source.startswith(("csrc/grouped_gemm/", "csrc/decode/", "csrc/packed/", "csrc/fp8/"))
     ]
     compile_units(nvcc, checked)
     log = "\n".join((ROOT / unit.output(".log")).read_text() for unit in checked)

@@ -87,7 +87,8 @@ class RowMajorReader {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int output = min(tile.output(p, column(i / 2, i % 2)), p.outputs - 1);
-      rows_[i] = static_cast<const T*>(p.parts[i / 2].values) + tile.expert * p.parts[0].expert_stride + output * p.parts[0].pitch;
+      rows_[i] = static_cast<const T*>(p.parts[i / 2].values) + tile.expert * p.parts[0].expert_stride +
+                 output * p.parts[0].pitch;
     }
   }
 
@@ -139,7 +140,8 @@ class ColumnMajorReader {
   __device__ ColumnMajorReader(const Projection& p, Tile<kOutputs> tile)
       : pitch_bytes_(2 * p.parts[0].pitch), last_(p.inputs - 8) {
     const int output = min(tile.output(p, column(0, 0)), p.outputs - 8);
-    top_ = static_cast<const T*>(lane_line() < 4 ? p.parts[0].values : p.parts[1].values) + tile.expert * p.parts[0].expert_stride + output;
+    top_ = static_cast<const T*>(lane_line() < 4 ? p.parts[0].values : p.parts[1].values) +
+           tile.expert * p.parts[0].expert_stride + output;
   }
 
   __device__ Loaded load(const Projection& p, int k) const {
@@ -241,7 +243,9 @@ class PackedReader {
 #pragma unroll
     for (int i = 0; i < 2 * kVectors; ++i) {
       const int m = i % 2, v = i / 2;
-      const auto unpacked = [&](int h) { return unpack_strided<Codec>(word_of(w.runs[2 * m + h], v), factors[m].only(h)); };
+      const auto unpacked = [&](int h) {
+        return unpack_strided<Codec>(word_of(w.runs[2 * m + h], v), factors[m].only(h));
+      };
       const uint4 first = unpacked(0), second = unpacked(1);
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {

@@ -125,10 +125,10 @@ __global__ __launch_bounds__(kThreads, blocks_per_sm(kOctets)) void project(cons
         const int octet = i / Reader::kVectors, v = i % Reader::kVectors;
         const int run = 8 * v / kRun * 4 * kRun;
         const bool real = 8 * octet + lane_line() < work.rows && k + lane_k + run < p.inputs;
-        x[octet][v] =
-            load_or_zeros(ptx::offset_by(static_cast<const T*>(pass.in) + (k + lane_k), in[octet], sizeof(T) * p.inputs) +
-                              (run + 8 * v % kRun),
-                          real);
+        x[octet][v] = load_or_zeros(
+            ptx::offset_by(static_cast<const T*>(pass.in) + (k + lane_k), in[octet], sizeof(T) * p.inputs) +
+                (run + 8 * v % kRun),
+            real);
       }
       __syncwarp();  // or ptxas moves some of the loads behind the first products, which doubles the wait
       Reader::multiply(p, weights, x, sums);

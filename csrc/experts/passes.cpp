@@ -93,8 +93,9 @@ void forward(const Pass& given, void* x, const Kept& kept, void* out) {
   if (!map.sorted) combine_rows(pass, results.data(), map.expert_weights, out);
 }
 
-void down_backward(const Pass& pass, void* grad, const Kept& kept, const Matrix& bias_dots, const GradPreact& grad_preact,
-                   const Matrix& grad_expert_weights, const ParameterGradients& parameters) {
+void down_backward(const Pass& pass, void* grad, const Kept& kept, const Matrix& bias_dots,
+                   const GradPreact& grad_preact, const Matrix& grad_expert_weights,
+                   const ParameterGradients& parameters) {
   const auto& [kernels, layer, map, stream] = pass;
   const auto& [dtype, up, down, up_adapter, adapter, allows_fp8, is_cast] = layer;
   const Products& products = products_of(kernels);
@@ -134,7 +135,8 @@ void down_backward(const Pass& pass, void* grad, const Kept& kept, const Matrix&
 void up_backward_to_tokens(const Pass& pass, const GradPreact& grad_preact, void* grad_thin, void* grad_x) {
   const auto& [kernels, layer, map, stream] = pass;
   const int hidden = layer.up.inputs, columns = layer.up.columns();
-  const Rows rows = grad_preact.cast ? fp8::rows_in(grad_preact.cast, map.rows, columns) : rows_of(map, grad_preact.rows, columns);
+  const Rows rows =
+      grad_preact.cast ? fp8::rows_in(grad_preact.cast, map.rows, columns) : rows_of(map, grad_preact.rows, columns);
   const Product product = product_of(pass, rows, {layer.up.transposed()}, layer.up_adapter.transposed(), grad_thin);
   if (!grad_x) return;
   const Scratch results = new_rows(map, map.sorted ? 0 : hidden);

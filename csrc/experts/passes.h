@@ -38,8 +38,9 @@ struct ParameterGradients {
 void forward(const Pass& pass, void* x, const Kept& kept, void* out);
 
 // `bias_dots` [T, E] is `grad` times the bias. The routing weights' gradient needs it, where there is a bias.
-void down_backward(const Pass& pass, void* grad, const Kept& kept, const Matrix& bias_dots, const GradPreact& grad_preact,
-                   const Matrix& grad_expert_weights, const ParameterGradients& parameters);
+void down_backward(const Pass& pass, void* grad, const Kept& kept, const Matrix& bias_dots,
+                   const GradPreact& grad_preact, const Matrix& grad_expert_weights,
+                   const ParameterGradients& parameters);
 
 // Up's backward is in two steps, so that the second's results can take the memory that the first has used. The first
 // also makes the gradient of the adapter's thin rows.

@@ -43,13 +43,15 @@ struct RowWriter {
   float* scales;
   uint32_t blocks;  // in a row
 
-  explicit RowWriter(const Rows& rows) : codes(gemm::matrix_of(rows)), scales(rows.scales), blocks((rows.columns + 127) / 128) {}
+  explicit RowWriter(const Rows& rows)
+      : codes(gemm::matrix_of(rows)), scales(rows.scales), blocks((rows.columns + 127) / 128) {}
 
   // Called by a whole warp. Each 16 lanes have the vectors of one block, in order.
   __device__ __forceinline__ void store(bool real, uint32_t row, uint32_t chunk, uint4 vector) const {
     uint32_t largest = real ? largest_of(vector) : 0;
 #pragma unroll
-    for (int distance = 1; distance < 16; distance *= 2) largest = max(largest, __shfl_xor_sync(~0u, largest, distance));
+    for (int distance = 1; distance < 16; distance *= 2)
+      largest = max(largest, __shfl_xor_sync(~0u, largest, distance));
     const Scale scale(largest);
     gemm::store_if(real, codes.half_at(row, chunk), scale.codes(vector));
     gemm::store_if(real && chunk % 16 == 0, scales + (row * blocks + chunk / 16), scale.value);

@@ -9,7 +9,8 @@ namespace {
 constexpr int kThreads = 256, kRowsInFlight = 4;
 
 // 16 lanes take a block of each of four rows.
-__global__ void __launch_bounds__(kThreads) cast_row_blocks(gemm::Matrix from, RowWriter to, uint32_t rows, uint32_t chunks) {
+__global__ void __launch_bounds__(kThreads)
+    cast_row_blocks(gemm::Matrix from, RowWriter to, uint32_t rows, uint32_t chunks) {
   const uint32_t team = blockIdx.x * (kThreads / 16) + threadIdx.x / 16;
   const uint32_t first = team / to.blocks * kRowsInFlight, chunk = team % to.blocks * 16 + threadIdx.x % 16;
   wait_for_previous_kernel();

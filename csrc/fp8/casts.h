@@ -11,7 +11,8 @@ constexpr int64_t blocks_in(int64_t extent) { return (extent + kBlock - 1) / kBl
 constexpr int64_t rows_bytes(int64_t rows, int64_t columns) { return rows * (columns + 4 * blocks_in(columns)); }
 
 inline Rows rows_in(void* memory, int64_t rows, int64_t columns) {
-  return {memory, rows, columns, columns, nullptr, reinterpret_cast<float*>(static_cast<char*>(memory) + rows * columns)};
+  return {memory,  rows,    columns,
+          columns, nullptr, reinterpret_cast<float*>(static_cast<char*>(memory) + rows * columns)};
 }
 
 void cast_rows(const Rows& from, const Rows& to, cudaStream_t stream);

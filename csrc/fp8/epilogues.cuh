@@ -6,7 +6,8 @@
 
 namespace megablocks::fp8 {
 
-// A block's scale needs all 128 features of a row at once, so this slab's halves are 8 rows each: four boxes of 8 lines.
+// A block's scale needs all 128 features of a row at once, so this slab's halves are 8 rows each: four boxes of 8
+// lines.
 struct WideSlab {
   static constexpr int kRows = gemm::kWarpRows;
   uint32_t base;

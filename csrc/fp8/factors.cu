@@ -40,7 +40,8 @@ template <ScaleType kType>
 __global__ void __launch_bounds__(kThreads)
     tabulate(const gemm::Shape shape, const Rows x, const __grid_constant__ Weights weights, const gemm::Factors out,
              unsigned boxes) {
-  const unsigned index = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize * 8 + threadIdx.x % 8, box = index % gemm::kBoxesB;
+  const unsigned index = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize * 8 + threadIdx.x % 8,
+                 box = index % gemm::kBoxesB;
   wait_for_previous_kernel();
   allow_next_kernel();
   if (index >= round_up(boxes, 8)) {
@@ -57,7 +58,8 @@ __global__ void __launch_bounds__(kThreads)
   const auto scale_at = [&](int step) {
     const bool second = step >= shape.part_steps;
     const int k = kBlock * (step - second * shape.part_steps);
-    const uint32_t at = weights.flipped ? scaling.index(expert, k, column) : scaling.index(expert, part.first_output + column, k);
+    const uint32_t at =
+        weights.flipped ? scaling.index(expert, k, column) : scaling.index(expert, part.first_output + column, k);
     return scale_value(kType, load_scale(kType, second ? weights.parts[1].scales : part.scales, at));
   };
   follow(index < boxes, shape.steps, scale_at, out.of_boxes + int64_t{index - box} * shape.steps + box, gemm::kBoxesB);

@@ -1,5 +1,5 @@
-// From the scales of a product's operands to what its sums are multiplied by after each step: this step's scale over the
-// next one's, and after the last step that one's scale.
+// From the scales of a product's operands to what its sums are multiplied by after each step: this step's scale over
+// the next one's, and after the last step that one's scale.
 #pragma once
 
 #include "grouped_gemm/problem.h"

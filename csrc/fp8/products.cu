@@ -1,5 +1,5 @@
-// The dense grouped GEMM, with another reduction. A step of 128 FP8 values has the bytes of a step of 64 in bfloat16, so
-// to the loaders the operands are 16-bit matrices of half the width.
+// The dense grouped GEMM, with another reduction. A step of 128 FP8 values has the bytes of a step of 64 in bfloat16,
+// so to the loaders the operands are 16-bit matrices of half the width.
 #include "common/scratch.h"
 #include "fp8/casts.h"
 #include "fp8/epilogues.cuh"
@@ -47,7 +47,9 @@ class Operands {
  private:
   bool is_dense() const { return product_.weights.format == Format::kDense; }
   bool needs_codes() const { return is_dense() ? !product_.weights.parts[0].casts : product_.weights.flipped; }
-  int64_t part_size() const { return int64_t{product_.groups.experts} * product_.weights.outputs * product_.weights.inputs; }
+  int64_t part_size() const {
+    return int64_t{product_.groups.experts} * product_.weights.outputs * product_.weights.inputs;
+  }
   int64_t part_scales() const {
     return product_.groups.experts * blocks_in(product_.weights.outputs) * blocks_in(product_.weights.inputs);
   }

@@ -18,7 +18,8 @@ __device__ __forceinline__ bool join_pieces(const Pieces& pieces, const Tile& ti
     __stcg(own + 32 * i, float4{d[0], d[1], d[2], d[3]});
   }
   ptx::named_sync(1 + group, 128);
-  const unsigned before = ptx::count_if(ptx::thread_index() % 128 == 0, pieces.arrivals + kBoxesA * tile.place() + group);
+  const unsigned before =
+      ptx::count_if(ptx::thread_index() % 128 == 0, pieces.arrivals + kBoxesA * tile.place() + group);
   if (!__shfl_sync(~0u, ptx::named_any(1 + group, 128, before == tile.pieces() - 1), 0)) return false;
 
 #pragma unroll

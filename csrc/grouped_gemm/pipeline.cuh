@@ -20,7 +20,8 @@ inline constexpr int kLetters = 2 * kStages;
 // Offsets in dynamic shared memory, whose start has the 1,024-byte alignment that the swizzle needs.
 struct Shared {
   static constexpr int kSlabs = kStages * kStageBytes;
-  static constexpr int kFactors = kSlabs + kConsumerWarps * kSlabBytes, kFactorBytes = 4 * (kBoxesB + Factors::kRowsInStage);
+  static constexpr int kFactors = kSlabs + kConsumerWarps * kSlabBytes,
+                       kFactorBytes = 4 * (kBoxesB + Factors::kRowsInStage);
   static constexpr int kMailbox = kFactors + kStages * kFactorBytes;
   static constexpr int kBarriers = kMailbox + kLetters * sizeof(Tile);
   static constexpr int kBytes = kBarriers + 8 * (2 * kStages + kLetters + 1);

@@ -65,7 +65,8 @@ Plan start_plan(const Rows& x, const Groups& groups, Columns n, int64_t most_m_b
   problem.shape.offsets = groups.offsets;
   problem.shape.experts = groups.experts;
   problem.shape.n = n;
-  problem.shape.rounds = x.gather && is_thin(n) ? std::min<int64_t>(ceil_div(2 * x.rows * x.columns, kRoundBytes), 32) : 1;
+  problem.shape.rounds =
+      x.gather && is_thin(n) ? std::min<int64_t>(ceil_div(2 * x.rows * x.columns, kRoundBytes), 32) : 1;
   problem.tickets = tickets_for(stream);
   const int64_t most_tiles = most_m_blocks * n.blocks() + groups.experts;
   require(most_tiles < 1 << 30, "grouped GEMM: expected a result of fewer than 2^30 tiles");

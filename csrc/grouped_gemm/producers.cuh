@@ -57,7 +57,8 @@ __device__ void load_by_tma(const Problem& problem, Shared shared) {
         const auto& [of_rows, of_boxes, pitch] = problem.factors;
         const int64_t boxes = (tile.expert * shape.n.blocks() + tile.block) * int64_t{tile.steps} + step;
         ptx::bulk_load(shared.factors(stage), of_boxes + kBoxesB * boxes, 16, full);
-        ptx::bulk_load(shared.factors(stage) + 16, of_rows + step * pitch + (tile.m & -4), Shared::kFactorBytes - 16, full);
+        ptx::bulk_load(shared.factors(stage) + 16, of_rows + step * pitch + (tile.m & -4), Shared::kFactorBytes - 16,
+                       full);
       }
 #pragma unroll
       for (int box = 0; box < kBoxesB; ++box) {

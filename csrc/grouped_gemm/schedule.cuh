@@ -26,11 +26,13 @@ __device__ inline int2 place_in_grid(unsigned index, unsigned m_blocks, unsigned
 // long ones must go first; so there the experts are listed once for each class of size, and count only in their own.
 //
 // A thin product over gathered rows waits for nothing but them. There the experts are listed in several rounds, each
-// for the next share of its tiles. A round then reads only a share of the tokens, or of their columns, which L2 can hold.
+// for the next share of its tiles. A round then reads only a share of the tokens, or of their columns, which L2 can
+// hold.
 template <Form kForm>
 class Schedule {
  public:
-  __device__ Schedule(const Shape& shape, const Pieces& pieces) : shape_(shape), pieces_(pieces), n_blocks_(shape.n.blocks()) {
+  __device__ Schedule(const Shape& shape, const Pieces& pieces)
+      : shape_(shape), pieces_(pieces), n_blocks_(shape.n.blocks()) {
     if constexpr (kByClass) log_mean_ = __log2f(float(shape.offsets[shape.experts]) / shape.experts);
   }
 
@@ -50,7 +52,8 @@ class Schedule {
     if (shape_.rounds > 1) local += tiles_before(rows, class_);
     Tile tile{__shfl_sync(~0u, expert_, owner)};
     if (const int pieces = kByClass ? pieces_.in_group(rows) : 1; pieces > 1) {
-      const int piece = local / pieces_.tiles, steps = (rows + kBox - 1) / kBox, begin = kBox * (steps * piece / pieces);
+      const int piece = local / pieces_.tiles, steps = (rows + kBox - 1) / kBox,
+                begin = kBox * (steps * piece / pieces);
       local %= pieces_.tiles;
       tile.set_cut(piece, pieces, start / pieces_.least * pieces_.tiles + local);
       start += begin, rows = min(rows, kBox * (steps * (piece + 1) / pieces)) - begin;

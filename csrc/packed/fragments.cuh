@@ -1,8 +1,8 @@
 // From a stage of packed weights to wgmma's first operand.
 //
 // Lane (line, quarter) = (lane / 4, lane % 4) supplies two neighbouring columns of the strip, from `column()` on. Of
-// each 8 places in the rows (shuffle.cuh) it has 2 * quarter and the next. Scales come straight from global memory, a span ahead: each lane
-// converts four, and the warp passes them round.
+// each 8 places in the rows (shuffle.cuh) it has 2 * quarter and the next. Scales come straight from global memory, a
+// span ahead: each lane converts four, and the warp passes them round.
 #pragma once
 
 #include "packed/codecs.cuh"
@@ -85,7 +85,8 @@ class Fragments {
     if constexpr (kFlipped) {
       loaded.words = ptx::load_transposed(first + kLineBytes * (k % kDepth + 32 * block));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) loaded.factors[i] = from_lane(k / kStep % 2 ? late : early, 16 * block + 4 * i + quarter_);
+      for (int i = 0; i < 4; ++i)
+        loaded.factors[i] = from_lane(k / kStep % 2 ? late : early, 16 * block + 4 * i + quarter_);
     } else {
       const uint32_t at = first ^ k % kDepth / 8 * bits_of(kFormat) ^ 4 * bits_of(kFormat) * block;
       const auto of_column = [&](int c) {

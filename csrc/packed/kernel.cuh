@@ -79,7 +79,8 @@ class Consumer {
     const int column = problem_.column_of(fragments_.place(tile));
     uint32_t bias = 0;
     if (!kFlipped && problem_.bias) {
-      bias = __ldg(reinterpret_cast<const uint32_t*>(problem_.bias + int64_t{tile.expert} * problem_.strips * kStrip + column));
+      bias = __ldg(
+          reinterpret_cast<const uint32_t*>(problem_.bias + int64_t{tile.expert} * problem_.strips * kStrip + column));
     }
     Sums sums;
 #pragma unroll
@@ -95,7 +96,8 @@ class Consumer {
     }
     if (problem_.rank) add_extra<kRows>(tile, column, sums);
 #pragma unroll
-    for (int i = 0; i < kRows / 4; ++i) pairs[i] = gemm::round_pair<bfloat16>(sums[2 * i - i % 2], sums[2 * i - i % 2 + 2]);
+    for (int i = 0; i < kRows / 4; ++i)
+      pairs[i] = gemm::round_pair<bfloat16>(sums[2 * i - i % 2], sums[2 * i - i % 2 + 2]);
   }
 
   // What is under way between two steps: the next one's first block unpacked, and its second loaded.
@@ -172,7 +174,8 @@ class Consumer {
 
   // A lane has columns and memory has rows, so each chunk turns round in shared memory.
   __device__ __forceinline__ void store(const Tile& tile, Pairs& pairs) {
-    const int group = warp_ / 4, own_row = ptx::thread_index() % 128 / 4, quarter = lane() % 4, word = fragments_.column() / 2;
+    const int group = warp_ / 4, own_row = ptx::thread_index() % 128 / 4, quarter = lane() % 4,
+              word = fragments_.column() / 2;
     const Epilogue<kFlipped> epilogue(problem_, results_, tile.strip + group);
     const auto load = [&](int row) { return epilogue.load(tile.m + min(row, tile.rows - 1)); };
     auto loaded = load(own_row);
@@ -184,7 +187,9 @@ class Consumer {
       for (int i = 0; i < 8; ++i) chunk[i / 2 * 8 + 2 * quarter + i % 2][word] = pairs[i];
       // The warpgroup has written this buffer, and has read the other one, which it writes next.
       ptx::named_sync(1 + group, 128);
-      const auto vector = [&](int i) { return ptx::load_shared16(address_of(chunk[own_row] + 4 * epilogue.vector(i))); };
+      const auto vector = [&](int i) {
+        return ptx::load_shared16(address_of(chunk[own_row] + 4 * epilogue.vector(i)));
+      };
       const bool last = first + kChunk >= tile.rows;
       const auto current = loaded;
       if (!last) loaded = load(row + kChunk);

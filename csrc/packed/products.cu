@@ -13,7 +13,8 @@ CUtensorMap map_of(const Weights& weights, int part, int experts) {
   const auto bytes = [&](int64_t values) { return cuuint64_t(values / 8 * bits_of(weights.format)); };
   const Weights stored = weights.flipped ? weights.transposed() : weights;
   const Weights::Part& p = weights.parts[part];
-  const cuuint32_t line = weights.flipped ? bytes(kStrip) : 128, lines = weights.flipped ? kStripBytes / line : kStrip / 2;
+  const cuuint32_t line = weights.flipped ? bytes(kStrip) : 128,
+                   lines = weights.flipped ? kStripBytes / line : kStrip / 2;
   return tensor_map(p.values, CU_TENSOR_MAP_DATA_TYPE_UINT8,
                     {bytes(stored.inputs), cuuint64_t(stored.outputs), cuuint64_t(experts)},
                     {bytes(p.pitch), bytes(p.expert_stride)}, {line, lines, 1},
@@ -84,8 +85,8 @@ void activated_matmul(const Product& product, const Rows& preact, const Rows& ac
 
 void activation_grad_matmul(const Product& product, const ActivationGradients& g) {
   multiply(product, product.weights, false,
-           {false, gemm::matrix_of(g.weighted), gemm::matrix_of(g.preact), gemm::matrix_of(g.grad_preact), g.row_weights,
-            g.partials, product.weights.activation});
+           {false, gemm::matrix_of(g.weighted), gemm::matrix_of(g.preact), gemm::matrix_of(g.grad_preact),
+            g.row_weights, g.partials, product.weights.activation});
 }
 
 }  // namespace megablocks::packed

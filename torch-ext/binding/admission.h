@@ -115,7 +115,8 @@ class Admission {
     };
     const Weights up = part(*w_up, up_scales);
     Layer layer{
-        dtype_, projection(w_gate ? join(part(*w_gate, gate_scales), up) : up, experts, up_bias, activation_of(activation)),
+        dtype_,
+        projection(w_gate ? join(part(*w_gate, gate_scales), up) : up, experts, up_bias, activation_of(activation)),
         projection(part(*w_down, down_scales), experts, down_bias, {})};
     layer.up_adapter = adapter(up_factors, layer.up, experts);
     layer.down_adapter = adapter(down_factors, layer.down, experts);
@@ -159,7 +160,8 @@ class Admission {
     const Weights::Part part{tensor.data(), tensor.stride(0), tensor.stride(lines)};
     expect(tensor.stride(along) == 1, "a weight is neither row-major nor column-major");
     expect_lines(tensor.size(lines), tensor.size(along), part.pitch);
-    expect(tensor.size(0) > 0 && part.expert_stride > 0 && tensor.size(lines) < 1 << 29, "experts overlap, or are huge");
+    expect(tensor.size(0) > 0 && part.expert_stride > 0 && tensor.size(lines) < 1 << 29,
+           "experts overlap, or are huge");
     expect((tensor.size(lines) | part.expert_stride) % 8 == 0, kNotVectors);
     return {{part, part}, 1, int(tensor.size(1)), int(tensor.size(2)), lines == 2, Format::kDense};
   }
@@ -204,8 +206,9 @@ class Admission {
                           : type == Dtype::kBFloat16 ? ScaleType::kBFloat16
                           : type == Dtype::kFloat16  ? ScaleType::kFloat16
                                                      : ScaleType::kExponent,
-                          bits(outputs, down, {0, 7}), is_fp8 ? bits(inputs, across, {7}) : bits(inputs, across, {5, 6, 7}),
-                          uint32_t(down * across), uint32_t(across)};
+                          bits(outputs, down, {0, 7}),
+                          is_fp8 ? bits(inputs, across, {7}) : bits(inputs, across, {5, 6, 7}), uint32_t(down * across),
+                          uint32_t(across)};
     const Weights::Part part{values.data(), outputs * inputs, inputs, scales.data()};
     return {{part, part}, 1, int(outputs), int(inputs), false, format, scaling};
   }
@@ -244,7 +247,8 @@ class Admission {
                     int(std::clamp<int64_t>(max_rows.value_or(slots), 0, slots))};
     if (!sorted) {
       routing.expert_ids = by_token(*expert_ids, x, top_k, kIntegers);
-      routing.expert_weights = by_token(*expert_weights, x, top_k, {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16});
+      routing.expert_weights =
+          by_token(*expert_weights, x, top_k, {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16});
       return routing;
     }
     if (counts && expect(counts->lies_with(x) && is_one_of(counts->known_dtype(), kIntegers) && counts->dim() == 1 &&

@@ -219,7 +219,8 @@ MEGABLOCKS_OPERATOR(cuda_up_backward,
 // The kernels that `cuda_forward` would run under these conditions, or why none. The tensors may be meta tensors.
 std::string cuda_choose(const Tensor& x, const RoutingArguments& routing_given, const LayerArguments& layer_given,
                         int64_t major, bool training, bool batch_invariant) {
-  constexpr const char* kNames[] = {"none: this GPU has no kernel for such a layer", "stream", "dense", "packed", "fp8"};
+  constexpr const char* kNames[] = {"none: this GPU has no kernel for such a layer", "stream", "dense", "packed",
+                                    "fp8"};
   Admission admit(x);
   const auto [layer, routing] = admit.layer(x, routing_given, layer_given);
   if (admit.refusal()) return std::string("none: ") + admit.refusal();

@@ -32,7 +32,8 @@ bool cuda_activated_matmul(const Tensor& x, const OptionalTensor& gather, const 
                            const OptionalTensor& activated) {
   Admission admit(x);
   const Rows rows = admit.rows(x, gather), preact_rows = admit.rows(preact), activated_rows = admit.rows(activated);
-  const Projection up = admit.projection(admit.weights(weight, second), weight.size(0), bias, activation_of(activation));
+  const Projection up =
+      admit.projection(admit.weights(weight, second), weight.size(0), bias, activation_of(activation));
   const Groups groups = groups_of(offsets, gather ? gather->numel() : rows.rows);
   const Product product{admit.dtype(), rows, up, admit.extra(extra), groups, x.stream()};
   if (declines(admit)) return false;

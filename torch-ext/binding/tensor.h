@@ -67,7 +67,9 @@ class Tensor {
 
   bool is_cuda() const { return device_type() == aoti_torch_device_type_cuda(); }
   int device() const { return get<int32_t>(aoti_torch_get_device_index); }
-  bool lies_with(const Tensor& other) const { return device_type() == other.device_type() && device() == other.device(); }
+  bool lies_with(const Tensor& other) const {
+    return device_type() == other.device_type() && device() == other.device();
+  }
 
   // Torch's current stream on this tensor's device.
   cudaStream_t stream() const {
