@@ -83,8 +83,8 @@ gpu-small: gpu-ready
 gpu-large: gpu-ready
 	$(IN_PLACE) $(PYTHON) -m pytest -m large $(ARGS)
 
-# synccheck cannot tell for itself how many barriers a block of the packed GEMM has.
-gpu-synccheck: SANITIZER_ARGS += --num-cuda-barriers 64
+# By itself synccheck keeps too little room for the packed GEMM's barriers, and then ends the kernel.
+gpu-synccheck: SANITIZER_ARGS += --num-cuda-barriers 4096
 gpu-memcheck gpu-synccheck: gpu-%: gpu-ready
 	$(IN_PLACE) compute-sanitizer --tool $* --error-exitcode 1 $(SANITIZER_ARGS) $(PYTHON) scripts/memcheck.py
 
