@@ -6,6 +6,7 @@ import torch
 from megablocks import Arguments, dMoE
 from megablocks.backend import composed, dispatch, native
 from megablocks.backend.casts import CastWeight, cast_bytes
+from megablocks.backend.formats import FORMATS
 from megablocks.backend.operands import Adapter, Layer, Projection, Routing
 from megablocks.functional import AccumulatedWeight, FP8Weight, INT4Weight, MXFP4Weight, grouped_experts, moe_experts
 from megablocks.functional._activations import describe
@@ -119,6 +120,13 @@ CHOICES = [
 @pytest.mark.parametrize("expected, case", CHOICES, ids=[f"{name}-{'-'.join(case)}" for name, case in CHOICES])
 def test_choice(expected, case):
     assert choose(**case).startswith(expected)
+
+
+def test_a_format_without_kernels_is_declined(monkeypatch):
+    weights = both(int4)
+    monkeypatch.setattr(INT4Weight, "format", 9)
+    monkeypatch.setitem(FORMATS, 9, INT4Weight)
+    assert choose(**weights) == "none: no kernel reads this format"
 
 
 def launches(function):

@@ -169,6 +169,7 @@ class Admission {
   Weights in_format(int64_t format, const Tensor& values, const OptionalTensor& scales) {
     if (Format(format) == Format::kDense) return dense(values, dtype_);
     if (!expect(scales && scales->lies_with(first_) && scales->is_contiguous(), kMisshapen)) return {};
+    if (!expect(format <= kDenseWithCasts, "no kernel reads this format")) return {};
     if (format != kDenseWithCasts) return packed(Format(format), values, *scales);
     Weights weights = dense(values, dtype_);
     // Other widths have other padding, but no FP8 kernel either.
