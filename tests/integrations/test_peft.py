@@ -27,10 +27,12 @@ def twins(name="qwen3_moe", device="cpu", dtype=torch.float32, layers=1, **optio
 
 
 def assert_same_step(fused, plain, tolerance=1e-4, length=13):
+    """peft runs in float64: in float32 its own error reaches the tolerance, in a row whose terms cancel."""
     tokens = random_tokens(fused.device, length)
     with never_merges():
         actual = logits_and_gradients(fused, tokens)
-    assert_same_results(actual, logits_and_gradients(plain, tokens), tolerance)
+    expected = logits_and_gradients(copy.deepcopy(plain).double(), tokens)
+    assert_same_results(actual, {name: value.float() for name, value in expected.items()}, tolerance)
     return actual
 
 
