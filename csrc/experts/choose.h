@@ -26,16 +26,15 @@ inline bool streams_faster(const Layer& layer, const Routing& routing) {
 }
 
 // Casting dense weights takes as long as FP8 saves on about 1,500 rows.
-inline bool fp8_is_faster(const Layer& layer, const Routing& routing) {
-  return layer.is_cast || routing.rows >= 1536 * routing.experts;
-}
+inline bool is_worth_casting(const Routing& routing) { return routing.rows >= 1536 * routing.experts; }
 
 inline Kernels choose_gemm(const Layer& layer, const Routing& routing, const Conditions& conditions) {
   if (conditions.major != 9) return Kernels::kNone;
-  // A token's bits must not depend on the size, nor on whether it is trained.
+  // Under invariance a token's bits must not depend on the size, nor on whether it is trained. Turning it on between
+  // the passes never moves a call to FP8, whose backward would want casts that forward has not made.
   const bool invariant = conditions.batch_invariant;
-  if (layer.fp8 && fp8::suits(layer, conditions.training || invariant) && (invariant || fp8_is_faster(layer, routing)))
-    return Kernels::kFp8;
+  const bool pays = layer.is_cast || (!invariant && is_worth_casting(routing));
+  if (layer.fp8 && pays && fp8::suits(layer, conditions.training || invariant)) return Kernels::kFp8;
   if (layer.up.format == Format::kDense) return Kernels::kDense;
   return packed::suits(layer) ? Kernels::kPacked : Kernels::kNone;
 }

@@ -22,6 +22,10 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def dense(outputs, inputs):
+    return meta(E, outputs, inputs)
+
+
 def mxfp4(outputs, inputs):
     blocks = meta(E, outputs, inputs // 32, 16, dtype=torch.uint8)
     return MXFP4Weight(blocks, blocks.new_empty(blocks.shape[:3]))
@@ -87,6 +91,9 @@ CHOICES = [
     ("packed", {"fp8": True, **PACKED}),
     ("dense", {"tokens": 12287, "fp8": True}),
     ("fp8", {"tokens": 12288, "fp8": True}),
+    ("fp8", {"tokens": 12288, "fp8": True, "training": True, **both(dense, 128)}),
+    ("dense", {"tokens": 12288, "fp8": True, "training": True, "invariant": True, **both(dense, 128)}),
+    ("dense", {"fp8": True, "training": True, "invariant": True, **both(dense, 128)}),
     ("fp8", {"tokens": 1, "fp8": True, "training": True, **both(cast, 128)}),
     ("none: this GPU", {"fp8": True, "major": 8, **both(cast, 128)}),
     ("none: this GPU", {"up": mxfp4(192, H), "down": mxfp4(H, 96)}),  # an odd number of blocks in a row
