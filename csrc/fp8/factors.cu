@@ -25,8 +25,9 @@ __device__ void follow(bool real, int steps, Load&& scale_at, float* __restrict_
     largest = fmaxf(largest, __shfl_xor_sync(kFullWarp, largest, distance));
 
   // A scale far below the largest, such as that of a block of zeros, would make the sums overflow. It is raised to
-  // 2^-45 of that one, which float32 could not tell from nothing either.
-  const float least = fmaxf(largest * 0x1p-45f, FLT_MIN);
+  // 2^-30 of that one, which float32 could not tell from nothing either. A lower floor would cost small rows their
+  // result: where both operands end in zeros, the last factor is the product of two floors, and must not underflow.
+  const float least = fmaxf(largest * 0x1p-30f, FLT_MIN);
   const auto raised = [&](float scale) { return fabsf(scale) < least ? least : scale; };
 #pragma unroll 4
   for (int step = member; step < steps; step += kTeam) {

@@ -165,6 +165,14 @@ def test_outlier_channels_and_blocks_of_zeros(device, kind):
     check(kind, layer, layer, grad)
 
 
+@trained_kinds
+def test_small_gradients_through_a_width_that_is_padded_with_zeros(device, kind):
+    """Both operands of the input's gradient then end in a block of zeros."""
+    layer, _ = layers(device, kind, features=256, biased=False)
+    layer["w_up"][:, 128:256] = layer["w_up"][:, 384:] = layer["w_down"][:, :, 128:] = 0
+    check(kind, layer, layer, torch.randn_like(layer["x"]) * 1e-13)
+
+
 @pytest.mark.skipif("MEGABLOCKS_RECORDED_EXPERTS" not in os.environ, reason="see scripts/record_experts.py")
 @pytest.mark.parametrize("kind", ["cast", "frozen"])
 def test_a_published_models_weights_activations_and_gradients(device, kind):
