@@ -198,6 +198,18 @@ def test_beside_set_precision(device):
     assert_same_step(set_precision(fused, "fp8", reuse_casts=True), plain, 0.2)
 
 
+def test_reused_casts_follow_a_merge_and_its_undoing(device):
+    reusing = set_precision(twins(device=device)[0], "fp8", reuse_casts=True)
+    with reusing.disable_adapter():
+        reusing(random_tokens(device))
+    plain = copy.deepcopy(reusing)
+    for model in (reusing, plain):
+        model.merge_adapter()
+    assert_same_logits(reusing, set_precision(plain, "fp8"), 0.2)
+    with reusing.disable_adapter(), plain.disable_adapter():  # which unmerges
+        assert_same_logits(reusing, plain, 0.2)
+
+
 def test_under_the_hubs_layer():
     fused, plain = twins("gpt_oss")
     block = fused.get_base_model().model.layers[0].mlp

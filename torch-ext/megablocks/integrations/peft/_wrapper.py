@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from peft.tuners.lora import layer
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
 from ..._checks import COMPUTE_DTYPES
 from ..transformers._experts import NAME, Factors
@@ -47,11 +48,13 @@ class ParamWrapper(layer.ParamWrapper):
     def merge(self, *args: Any, **kwargs: Any) -> None:
         self.check_mergeable()
         super().merge(*args, **kwargs)
+        increment_version(self.get_param())  # peft writes through `.data`, which a reused FP8 cast would not see
 
     def unmerge(self) -> None:
         if self.merged:
             self.check_mergeable()
         super().unmerge()
+        increment_version(self.get_param())
 
     def check_mergeable(self) -> None:
         if not is_dense(self.get_base_layer(), self.parameter_name):
