@@ -5,6 +5,7 @@ import importlib
 import json
 import re
 import types
+import weakref
 
 import pytest
 import torch
@@ -376,6 +377,36 @@ def test_a_quantised_bfloat16_model(device, tmp_path, format):
     model.set_experts_implementation("grouped_mm")  # which cannot read them, and so does not reach them
     with runs_our_experts():
         assert model.generate(prompt, max_new_tokens=2, attention_mask=torch.ones_like(prompt)).shape == (2, 5)
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int4", "fp8-block", "int4-32"])
+def test_a_cast_of_the_model_leaves_codes_and_scales_as_they_are(device, tmp_path, scheme):
+    if "-" in scheme:
+        write_compressed_checkpoint(tmp_path, scheme)
+        model = load(tmp_path / "packed", keep=True)
+    else:
+        model = quantize_experts(small_model("gpt_oss", layers=1), scheme)
+    original = experts_of(model)
+    x, ids, weights = torch.randn(9, model.config.hidden_size).half(), torch.randint(8, (9, 2)), torch.rand(9, 2)
+    expected = original(x.float(), ids, weights)
+    stored = {name: each.half() if "bias" in name else each.clone() for name, each in original.state_dict().items()}
+    torch.save(original, tmp_path / "pickled")
+    copies = [experts_of(copy.deepcopy(model)), torch.load(tmp_path / "pickled", weights_only=False)]
+    for experts in [each.half().to(device) for each in copies] + [experts_of(model.to(device, torch.float16))]:
+        assert_same_tensors(experts.state_dict(), stored)
+        assert_rows_close(experts(x.to(device), ids.to(device), weights.to(device)), expected, 5e-3)
+    alive = weakref.ref(copies.pop())
+    assert alive() is None
+
+
+def test_codes_that_were_cast_anyway_are_refused(tmp_path, fp8_anywhere, mesh):
+    write_fp8_checkpoint(tmp_path)
+    with pytest.raises(ValueError, match=r"gate_up_proj: expected FP8 .* model\.to\(dtype\)"):
+        load(tmp_path / "packed", experts_implementation="megablocks").to(torch.bfloat16)(random_tokens("cpu"))
+    experts = experts_of(quantize_experts(small_model("mixtral", layers=1), "fp8"))
+    fully_shard(experts, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16)).to("cpu")
+    with pytest.raises(ValueError, match=r"up_values: expected FP8 .* ignored_params"):
+        experts(torch.randn(9, 64), torch.randint(8, (9, 2)), torch.rand(9, 2))
 
 
 def test_quantised_experts_compile_and_run_under_the_hubs_layer():

@@ -6,7 +6,8 @@ An experts module keeps its class, and with it its gate, its biases and its norm
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,6 +31,28 @@ def pack_experts(experts: Any, tensors: Mapping[str, Tensor]) -> None:
     exchange_parameters(experts, list(projections(experts).values()), tensors)
     experts.config = copy.deepcopy(experts.config)
     experts.config._experts_implementation = NAME
+    experts._apply = _MovesWithoutCasting(experts, list(tensors))
+
+
+class _MovesWithoutCasting:
+    """A module's `_apply`, under which the named parameters keep their dtypes. `to(dtype)` would cast FP8 codes too."""
+
+    def __init__(self, module: nn.Module, names: list[str]) -> None:
+        self.module: Any = weakref.ref(module)  # a cycle would keep a deleted model's weights in memory
+        self.names = names
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module(), self.names)
+
+    def __call__(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+        module = self.module()
+
+        def move(tensor: Tensor) -> Tensor:
+            converted = convert(tensor)
+            packed = any(tensor is module._parameters.get(name) for name in self.names)
+            return tensor.to(converted.device) if packed and converted.dtype != tensor.dtype else converted
+
+        return type(module)._apply(module, move, *args, **kwargs)
 
 
 def dense_weight(experts: Any, projection: str) -> Tensor:

@@ -18,12 +18,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._checks import COMPUTE_DTYPES
 from ...backend.mxfp4 import BLOCK
 from ...backend.reference._scaled import FP8_BLOCK
 from ...functional import FP8Weight, INT4Weight, MXFP4Weight
 
 _PACKED_NAMES = frozenset(("down_proj_scale_inv", "down_proj_scale", "down_proj_scales", "down_scales"))
 _FORMATS: dict[torch.dtype, Any] = {torch.uint8: MXFP4Weight, torch.int32: INT4Weight}  # by the values' dtype
+_AFTER_TO = "If model.to(dtype) has cast them, pass the dtype to from_pretrained instead."
 
 
 def is_packed(experts: Any) -> bool:
@@ -61,7 +63,7 @@ def packed_weight(values: Tensor, scales: Tensor) -> Any:
 def _read_packed(experts: Any, ours: str, theirs: str) -> Any:
     stored = experts._parameters
     if f"{ours}_values" in stored:
-        return packed_weight(_frozen(experts, f"{ours}_values"), _frozen(experts, f"{ours}_scales"))
+        return packed_weight(_codes(experts, f"{ours}_values"), _frozen(experts, f"{ours}_scales"))
     if f"{theirs}_blocks" in stored:
         return MXFP4Weight(_frozen(experts, f"{theirs}_blocks"), _frozen(experts, f"{theirs}_scales"))
     if f"{theirs}_packed" in stored:
@@ -71,20 +73,16 @@ def _read_packed(experts: Any, ours: str, theirs: str) -> Any:
             f"{theirs}: expected the FP8 codes as they are stored, got a parametrization of them. "
             "Call megablocks.integrations.peft.fuse_adapters(model) before peft adds its adapters."
         )
-    if (dtype := getattr(experts, theirs).dtype).itemsize > 1:  # cast codes cannot be told from dense weights
-        raise ValueError(
-            f"{theirs}: expected FP8 or FP4 codes beside its scales, got {dtype}. If FSDP2's param_dtype has cast "
-            "them, pass the experts' parameters to fully_shard as ignored_params. If the checkpoint has them dense, "
-            "name the module in its modules_to_not_convert."
-        )
-    gated = theirs == "gate_up_proj"
+    values, gated = _codes(experts, theirs), theirs == "gate_up_proj"
     if f"{theirs}_scale" in stored:
-        return _fp8(_frozen(experts, theirs), _frozen(experts, f"{theirs}_scale"), gated)
+        return _fp8(values, _frozen(experts, f"{theirs}_scale"), gated)
 
-    values, scales = _frozen(experts, theirs), _frozen(experts, f"{theirs}_scale_inv")
+    scales = _frozen(experts, f"{theirs}_scale_inv")
     if values.dtype == torch.int8:
         if scales.element_size() > 1:
-            raise ValueError(f"{theirs}_scale_inv: expected the scale_fmt 'ue8m0' for FP4 experts, got {scales.dtype}")
+            raise ValueError(
+                f"{theirs}_scale_inv: expected the scale_fmt 'ue8m0' for FP4 experts, got {scales.dtype}. {_AFTER_TO}"
+            )
         if values.shape[2] % (BLOCK // 2):
             raise ValueError(f"{theirs}: expected a multiple of {BLOCK} FP4 inputs, got {2 * values.shape[2]}")
         return MXFP4Weight(values.view(torch.uint8).unflatten(2, (-1, BLOCK // 2)), scales.view(torch.uint8))
@@ -106,6 +104,17 @@ def _fp8(values: Tensor, scales: Tensor, gated: bool) -> FP8Weight:
             "The gate ends in a partial block, so up's blocks do not line up with those of the joined weight."
         )
     return FP8Weight(values, scales)
+
+
+def _codes(experts: Any, name: str) -> Tensor:
+    codes = _frozen(experts, name)
+    if codes.dtype in COMPUTE_DTYPES:  # cast codes cannot be told from dense weights
+        raise ValueError(
+            f"{name}: expected FP8 or FP4 codes beside its scales, got {codes.dtype}. {_AFTER_TO} If FSDP2's "
+            "param_dtype has, pass the experts' parameters to fully_shard as ignored_params. If the checkpoint has "
+            "them dense, name the module in its modules_to_not_convert."
+        )
+    return codes
 
 
 def _frozen(experts: Any, name: str) -> Tensor:
