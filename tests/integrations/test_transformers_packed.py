@@ -409,6 +409,24 @@ def test_codes_that_were_cast_anyway_are_refused(tmp_path, fp8_anywhere, mesh):
         experts(torch.randn(9, 64), torch.randint(8, (9, 2)), torch.rand(9, 2))
 
 
+def test_trainer_trains_the_rest_of_a_packed_checkpoint(tmp_path):
+    pytest.importorskip("accelerate")
+    expanded = write_compressed_checkpoint(tmp_path, "fp8-channel")
+    experts_of(expanded).requires_grad_(False)
+    model, data = load(tmp_path / "packed", keep=True), [{"input_ids": x, "labels": x} for x in random_tokens("cpu")]
+    frozen, steps = copy.deepcopy(experts_of(model).state_dict()), []
+    options = {"use_cpu": True, "max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "save_strategy": "no"}
+    for each in (model, expanded):
+        weight = each.model.layers[0].self_attn.v_proj.weight
+        before = weight.detach().clone()
+        arguments = transformers.TrainingArguments(tmp_path, report_to=[], dataloader_pin_memory=False, **options)
+        transformers.Trainer(each, arguments, train_dataset=data).train()
+        steps.append((weight - before).flatten())
+    assert steps[1].any()
+    assert_rows_close(*steps, 1e-3)
+    assert_same_tensors(experts_of(model).state_dict(), frozen)
+
+
 def test_quantised_experts_compile_and_run_under_the_hubs_layer():
     model, x = quantize_experts(small_model("gpt_oss", layers=1), "fp8"), torch.randn(2, 3, 64)
     assert_compiles_whole(model)

@@ -99,5 +99,10 @@ class ExpertsQuantizer(HfQuantizer):
         return True
 
     @property
+    def is_qat_trainable(self) -> bool:
+        """Or `Trainer` insists on adapters, although everything but the packed weights can be trained as it is."""
+        return True
+
+    @property
     def is_compileable(self) -> bool:
         return True
