@@ -448,6 +448,7 @@ def test_other_weights_can_take_the_place_of_a_modules_own():
     [
         ("nf4", {}, "format: expected one of"),
         ("fp8", {"group_size": 32}, r"options: expected only .* got \['group_size'\]"),
+        ("fp8", {"trainable": True}, r"options: expected only .* got \['trainable'\]"),
         ("int4", {"group_size": 16}, "group_size: expected 32 or 64 or 128"),
         ("mxfp4", {}, r"layers\.0\.mlp\.experts\.down_proj: .* multiple of 32, got 40"),
     ],

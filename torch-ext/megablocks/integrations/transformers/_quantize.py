@@ -62,7 +62,7 @@ class SavedQuantizer(ExpertsQuantizer):
 def _quantizer(format: str, options: Mapping[str, Any]) -> Callable[[Tensor], Any]:
     if format not in list(_QUANTIZERS):
         raise ValueError(f"format: expected one of {list(_QUANTIZERS)}, got {format!r}")
-    known = list(inspect.signature(_QUANTIZERS[format]).parameters)[1:]
+    known = [name for name in inspect.signature(_QUANTIZERS[format]).parameters if name not in ("weight", "trainable")]
     if unknown := [name for name in options if name not in known]:
         raise ValueError(f"options: expected only {known} for {format}, got {unknown}")
     return functools.partial(_QUANTIZERS[format], **options)
