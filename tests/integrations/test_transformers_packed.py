@@ -427,6 +427,18 @@ def test_trainer_trains_the_rest_of_a_packed_checkpoint(tmp_path):
     assert_same_tensors(experts_of(model).state_dict(), frozen)
 
 
+def test_a_saved_model_does_not_load_with_random_experts_before_registering(tmp_path, monkeypatch):
+    quantize_experts(small_model("mixtral", layers=1), "int4").save_pretrained(tmp_path / "first")
+    load(tmp_path / "first", experts_implementation="eager").save_pretrained(tmp_path / "second")
+    interfaces = transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS, fp8.ALL_FP8_EXPERTS_FUNCTIONS
+    monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "megablocks")
+    for interface in interfaces:
+        monkeypatch.delitem(interface._global_mapping, "megablocks")
+    for folder in ("first", "second"):
+        with pytest.raises(ValueError, match=r'experts_implementation="megablocks"` is not supported'):
+            AutoModel.from_pretrained(tmp_path / folder)
+
+
 def test_quantised_experts_compile_and_run_under_the_hubs_layer():
     model, x = quantize_experts(small_model("gpt_oss", layers=1), "fp8"), torch.randn(2, 3, 64)
     assert_compiles_whole(model)

@@ -44,6 +44,15 @@ def quantize_in_place(model: Any, format: str, options: Mapping[str, Any]) -> No
         key: str(value).removeprefix("torch.") if key == "scale_dtype" else value for key, value in options.items()
     }
     model.config.quantization_config = {"quant_method": NAME, "format": format, **written}
+    _require_registration(model.config)
+
+
+def _require_registration(config: Any) -> None:
+    """transformers skips a quant_method that it does not know, and would load the model with random experts.
+
+    It does refuse an unknown implementation. Under this name the setting is saved, and read again on loading.
+    """
+    config.experts_implementation = NAME
 
 
 class SavedQuantizer(ExpertsQuantizer):
@@ -57,6 +66,7 @@ class SavedQuantizer(ExpertsQuantizer):
             tensors = _empty_tensors(name, experts, quantize)
             pack_experts(experts, tensors)
             self.frozen[name] = list(tensors)
+        _require_registration(model.config)
 
 
 def _quantizer(format: str, options: Mapping[str, Any]) -> Callable[[Tensor], Any]:
