@@ -113,6 +113,13 @@ def test_more_adapters_and_none(tmp_path):
         assert_same_logits(fused, plain)
 
 
+@pytest.mark.parametrize("format", [None, "fp8", "int4"])
+def test_replicated_layers(format):
+    ours, dense = quantized(format=format) if format else [small_model("qwen3_moe", layers=1)] * 2
+    models = fuse_adapters(copy.deepcopy(ours)), dense
+    assert_same_step(*(with_adapters(each, layer_replication=[(0, 1), (0, 1)]) for each in models))
+
+
 def test_adapters_on_the_biases_too_are_saved_as_over_dense_experts():
     packed, dense = quantized("gpt_oss")
     targets = [*TARGETS, "experts.gate_up_proj_bias"]

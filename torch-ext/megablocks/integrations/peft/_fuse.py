@@ -5,7 +5,6 @@ Importing this module imports peft and extends two methods of `LoraModel`. They 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
@@ -27,6 +26,7 @@ if Version(peft.__version__) < Version("0.19.1"):  # A and B had each other's ro
     raise ImportError(f"fuse_adapters() needs peft 0.19.1 or later, got {peft.__version__}: pip install -U peft")
 
 _MARK = "_megablocks_fuses_adapters"
+_STORED = "_megablocks_stored_parameters"
 
 
 def fuse(model: Any) -> None:
@@ -109,11 +109,11 @@ def _has_class_forward(module: Any) -> bool:
     return getattr(getattr(module, forward_slot(module)), "__func__", None) is type(module).forward
 
 
-@contextlib.contextmanager
-def _looking_dense(experts: Any, model: Any) -> Iterator[None]:
+def _look_dense(experts: Any, model: Any) -> None:
     """peft finds a target among a module's parameters, and sizes the adapter by it.
 
-    Their order decides how the wrappers nest, and so the saved keys. It is that of a dense module.
+    Their order decides how the wrappers nest, and so the saved keys. It is that of a dense module. The true parameters
+    wait on the module, so that a copy which peft makes meanwhile has its own.
     """
     dtype = next(each.dtype for each in model.parameters() if each.dtype in COMPUTE_DTYPES)
     stored, shown = experts._parameters, {}
@@ -124,11 +124,13 @@ def _looking_dense(experts: Any, model: Any) -> Iterator[None]:
             shown[f"{name}_bias"] = stored[f"{name}_bias"]
         if not dense and name in stored:  # FP8 codes, which peft would have frozen
             stored[name].requires_grad_(False)
+    setattr(experts, _STORED, stored)
     experts._parameters = shown | {name: each for name, each in stored.items() if name not in shown}
-    try:
-        yield
-    finally:
-        experts._parameters = stored
+
+
+def _marked(model: Any) -> dict[str, Any]:
+    modules = model.named_modules()
+    return {name: each for name, each in modules if _MARK in vars(each) and not isinstance(each, layer.ParamWrapper)}
 
 
 _inject_adapter, _check_merge_allowed = LoraModel.inject_adapter, LoraModel._check_merge_allowed
@@ -136,11 +138,15 @@ _inject_adapter, _check_merge_allowed = LoraModel.inject_adapter, LoraModel._che
 
 @functools.wraps(_inject_adapter)
 def _inject_and_fuse(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    marked = [each for each in model.modules() if _MARK in vars(each) and not isinstance(each, layer.ParamWrapper)]
-    with contextlib.ExitStack() as stack:
-        for experts in filter(_packed_projections, marked):
-            stack.enter_context(_looking_dense(experts, model))
+    packed = {name: each for name, each in _marked(model).items() if _packed_projections(each)}
+    try:
+        for experts in packed.values():
+            _look_dense(experts, model)
         _inject_adapter(self, model, *args, **kwargs)
+    finally:
+        marked = _marked(model).values()  # `layer_replication` puts copies in the layers' places
+        for experts in (*packed.values(), *marked):
+            experts._parameters = vars(experts).pop(_STORED, experts._parameters)
     if marked:
         _adopt_wrappers(model, marked)
 
