@@ -161,6 +161,14 @@ def test_packed_experts_cannot_stay_with_peft():
         with_adapters(packed)
 
 
+@pytest.mark.parametrize("whole", ["mlp", "mlp.experts"])
+def test_packed_experts_cannot_be_modules_to_save(whole):
+    packed, dense = quantized(format="fp8")
+    with pytest.raises(ValueError, match=rf"modules_to_save: .* got '{whole}': model\.layers\.0\.mlp\.experts is"):
+        with_adapters(fuse_adapters(packed), target_modules=["q_proj"], target_parameters=None, modules_to_save=[whole])
+    assert_same_step(*(with_adapters(each, modules_to_save=["mlp.gate"]) for each in (packed, dense)))
+
+
 def test_a_failed_injection_leaves_the_parameters_as_they_were():
     packed = fuse_adapters(quantized()[0])
     names = list(packed.state_dict())

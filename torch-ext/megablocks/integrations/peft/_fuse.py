@@ -6,6 +6,7 @@ Importing this module imports peft and extends two methods of `LoraModel`. They 
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -137,12 +138,15 @@ _inject_adapter, _check_merge_allowed = LoraModel.inject_adapter, LoraModel._che
 
 
 @functools.wraps(_inject_adapter)
-def _inject_and_fuse(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+def _inject_and_fuse(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
     packed = {name: each for name, each in _marked(model).items() if _packed_projections(each)}
+    for whole, name in itertools.product(self.peft_config[adapter_name].modules_to_save or (), packed):
+        if f".{whole}." in f".{name}.":
+            raise ValueError(f"modules_to_save: expected modules that can be trained, got {whole!r}: {name} is packed")
     try:
         for experts in packed.values():
             _look_dense(experts, model)
-        _inject_adapter(self, model, *args, **kwargs)
+        _inject_adapter(self, model, adapter_name, *args, **kwargs)
     finally:
         marked = _marked(model).values()  # `layer_replication` puts copies in the layers' places
         for experts in (*packed.values(), *marked):
