@@ -96,7 +96,8 @@ def test_quantising_after_the_adapters_are_there():
     quantize_twins(copy.deepcopy(dense), dense, "mxfp4")
     plain = with_adapters(dense)
     assert_same_step(quantize_experts(early, "mxfp4"), plain)
-    assert_same_step(fuse_adapters(quantize_experts(late, "mxfp4")), plain)
+    assert_same_step(quantize_experts(late, "mxfp4"), plain)
+    assert_same_step(fuse_adapters(late), plain)
 
 
 @recent_peft

@@ -169,4 +169,9 @@ def quantize_experts(model: Any, format: str, **options: Any) -> Any:
     from ._quantize import quantize_in_place
 
     quantize_in_place(model, format, options)
+    wrappers = (each for each in model.modules() if type(each).__name__ == "ParamWrapper")  # peft's, and optional
+    if any(has_experts_interface(each.get_base_layer()) for each in wrappers):
+        from ..peft._fuse import fuse
+
+        fuse(model)  # peft alone would look for the dense weights
     return model
