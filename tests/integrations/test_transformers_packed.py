@@ -343,6 +343,17 @@ def test_checkpoints_that_cannot_stay_packed_are_refused(tmp_path, scheme, optio
         load(tmp_path / "packed", keep=True)
 
 
+@pytest.mark.parametrize("scheme", ["fp8-tensor", "int4-32"])
+def test_codes_without_their_scales_are_refused(tmp_path, scheme):
+    write_compressed_checkpoint(tmp_path, scheme, pattern=rf"{EXPERT_MATRIX}|self_attn.*proj")
+    file = tmp_path / "packed/model.safetensors"
+    tensors = {key: each.clone() for key, each in safetensors.load_file(file).items()}
+    del tensors["model.layers.0.self_attn.v_proj.weight_scale"]
+    safetensors.save_file(tensors, file, {"format": "pt"})
+    with pytest.raises(ValueError, match=r"v_proj\.weight: expected .* and their scales"):
+        load(tmp_path / "packed", keep=True)
+
+
 # quantize_experts
 
 

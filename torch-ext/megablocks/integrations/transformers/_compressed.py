@@ -9,6 +9,7 @@ Importing this module imports transformers and registers the quantizer.
 from __future__ import annotations
 
 import collections
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -132,12 +133,15 @@ def _matrices_by_parameter(model: Any, files: Sequence[str] | None) -> dict[str,
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     by_pattern: dict[str | None, Any] = {pattern: each for each in converters for pattern in each.source_patterns}
     index, matrices = dict(_index(files)), collections.defaultdict(list)
-    for key in (name.removesuffix("_scale") for name in index if name.endswith(".weight_scale")):
+    quantised = (key for key, (_, dtype) in index.items() if not key.endswith(".weight") or dtype.startswith("F8_"))
+    names = (re.fullmatch(r"(.*\.weight)(_packed|_scale)?", key) for key in quantised)
+    for key in dict.fromkeys(match[1] for match in names if match):
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, parameters)
         if name not in parameters:  # such as a layer for speculative decoding
             continue
         stored = {suffix: index[key + suffix] for suffix in _SUFFIXES if key + suffix in index}
-        if ("" in stored) == ("_packed" in stored) or any(dtype not in _DTYPES for _, dtype in stored.values()):
+        complete = ("" in stored) != ("_packed" in stored) and "_scale" in stored
+        if not complete or any(dtype not in _DTYPES for _, dtype in stored.values()):
             raise ValueError(f"{key}: expected FP8 values or packed INT4 ones, and their scales, got {stored}")
         forms = {suffix: (shape, _DTYPES[dtype]) for suffix, (shape, dtype) in stored.items()}
         matrices[name].append(Matrix(key, forms, by_pattern.get(pattern)))
@@ -164,7 +168,9 @@ def _check_stack(name: str, matrices: Sequence[Matrix], count: int, transposed: 
     if transposed or steps not in ([stack], [stack, join]):
         raise ValueError(f"{name}: expected matrices that transformers only stacks and joins, got another layout")
     for matrix in matrices:
-        if matrix.forms != first.forms or not all(shape for shape, _ in matrix.forms.values()):
+        if not all(shape for shape, _ in matrix.forms.values()):
+            raise ValueError(f"{matrix.key}: expected tensors of one dimension or more, to join, got {matrix.forms}")
+        if matrix.forms != first.forms:
             raise ValueError(f"{matrix.key}: expected arrays like {first.key}'s, {first.forms}, got {matrix.forms}")
 
 
