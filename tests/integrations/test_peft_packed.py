@@ -48,6 +48,8 @@ def assert_trains_like(packed, dense, path, expanded=None, tolerance=1e-4):
     fused.save_pretrained(path / "ours")
     merged = peft.PeftModel.from_pretrained(expanded or dense, path / "ours").merge_and_unload()
     assert_same_logits(fused, merged.to(fused.device), tolerance)
+    merged.save_pretrained(path / "merged", save_original_format=False)
+    assert_same_logits(fused, load(path / "merged").to(fused.device), tolerance)
     plain.save_pretrained(path / "theirs")
     with never_merges():
         assert_same_logits(peft.PeftModel.from_pretrained(fuse_adapters(bare), path / "theirs"), fused, 0)
