@@ -25,7 +25,10 @@ from ...functional import FP8Weight, INT4Weight, MXFP4Weight
 
 _PACKED_NAMES = frozenset(("down_proj_scale_inv", "down_proj_scale", "down_proj_scales", "down_scales"))
 _FORMATS: dict[torch.dtype, Any] = {torch.uint8: MXFP4Weight, torch.int32: INT4Weight}  # by the values' dtype
-_AFTER_TO = "If model.to(dtype) has cast them, pass the dtype to from_pretrained instead."
+_IF_CAST = (
+    "If model.to(dtype) has cast them, pass the dtype to from_pretrained instead. "
+    "If FSDP2's param_dtype has, pass the experts' parameters to fully_shard as ignored_params."
+)
 
 
 def is_packed(experts: Any) -> bool:
@@ -81,7 +84,7 @@ def _read_packed(experts: Any, ours: str, theirs: str) -> Any:
     if values.dtype == torch.int8:
         if scales.element_size() > 1:
             raise ValueError(
-                f"{theirs}_scale_inv: expected the scale_fmt 'ue8m0' for FP4 experts, got {scales.dtype}. {_AFTER_TO}"
+                f"{theirs}_scale_inv: expected the scale_fmt 'ue8m0' for FP4 experts, got {scales.dtype}. {_IF_CAST}"
             )
         if values.shape[2] % (BLOCK // 2):
             raise ValueError(f"{theirs}: expected a multiple of {BLOCK} FP4 inputs, got {2 * values.shape[2]}")
@@ -110,9 +113,8 @@ def _codes(experts: Any, name: str) -> Tensor:
     codes = _frozen(experts, name)
     if codes.dtype in COMPUTE_DTYPES:  # cast codes cannot be told from dense weights
         raise ValueError(
-            f"{name}: expected FP8 or FP4 codes beside its scales, got {codes.dtype}. {_AFTER_TO} If FSDP2's "
-            "param_dtype has, pass the experts' parameters to fully_shard as ignored_params. If the checkpoint has "
-            "them dense, name the module in its modules_to_not_convert."
+            f"{name}: expected FP8 or FP4 codes beside its scales, got {codes.dtype}. {_IF_CAST} "
+            "If the checkpoint has them dense, name the module in its modules_to_not_convert."
         )
     return codes
 
