@@ -45,6 +45,15 @@ def far_past_the_limit(*layers):
         layer["up_bias"] = layer["up_bias"] + shift
 
 
+@pytest.mark.parametrize("precision", [None, "fp8"])
+@every_format
+def test_float64_rows_are_not_rounded(format, precision):
+    packed, dense = pack(make_layer("cpu", 12, 64, 32, dtype=torch.float64), FORMATS[format])
+    trained = ["x", "expert_weights"]
+    expected = step(dense, function=formula, trained=trained)
+    compare(step({**packed, "precision": precision}, trained=trained), expected, 1e-6)  # weights expand to float32
+
+
 @pytest.mark.parametrize("widths", [(256, 384), (320, 320)], ids=["whole", "partial"])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_scheme(device, scheme, widths):

@@ -26,7 +26,7 @@ from .reference import fp8_gemm
 
 def forward(x: Tensor, routing: Routing, row_map: RowMap, layer: Layer, training: bool) -> tuple[Tensor, Kept, RowMap]:
     """The result, what backward needs if `training`, and the row map, which is made unless it is given."""
-    (products, (up, down, activation, _)), rows = _products(layer, x.device), routing.rows(x)
+    (products, (up, down, activation, _)), rows = _products(layer, x), routing.rows(x)
     if row_map.offsets is None:
         row_map = _map_rows(routing, rows, layer.experts, x.device)
     offsets, gather, preact, up_thin, down_thin, activated = row_map.offsets, row_map.tokens, None, None, None, x
@@ -51,7 +51,7 @@ def down_backward(
     grad: Tensor, preact: Tensor, thin: Any, routing: Routing, row_map: RowMap, layer: Layer, wanted: Wanted, dots: Any
 ) -> Gradients:
     """`dots` [T, E] is `grad` times the bias, if there is one and the routing weights want a gradient."""
-    products, layer = _products(layer, grad.device)
+    products, layer = _products(layer, grad)
     down, (offsets, gather, row_weights, slot_rows), ids = layer.down, row_map, routing.ids
     to_weights = dispatch.implementation("grouped_gemm", grad.device).weight_grad_matmul
     if ids is None:
@@ -88,7 +88,7 @@ def down_backward(
 def up_backward(
     grad_preact: Tensor, x: Tensor, thin: Any, routing: Routing, row_map: RowMap, layer: Layer, wanted: Wanted
 ) -> Gradients:
-    products, layer = _products(layer, x.device)
+    products, layer = _products(layer, x)
     up, offsets, dense = layer.up, row_map.offsets, dispatch.implementation("grouped_gemm", x.device)
     grad_x = grad_bias = grad_a = grad_b = None
     grad_thin, extra = _through(grad_preact, len(grad_preact), offsets, None, _backwards(up.adapter))
@@ -133,13 +133,13 @@ def without_spare_rows(rows: Any, offsets: Tensor) -> Tensor:
     return rows
 
 
-def _products(layer: Layer, device: torch.device) -> tuple[ModuleType, Layer]:
+def _products(layer: Layer, rows: Tensor) -> tuple[ModuleType, Layer]:
     """Those that read the weights, and the layer as they take it. On a GPU only the native passes have FP8 products."""
-    if device.type == "cpu" and fp8_gemm.serves(layer):
+    if rows.is_cpu and fp8_gemm.serves(layer, rows.dtype):
         return fp8_gemm, layer
     layer = layer.without_casts()
     packed = isinstance(layer.up.weight, PackedWeight) or isinstance(layer.down.weight, PackedWeight)
-    return dispatch.implementation("packed_gemm" if packed else "grouped_gemm", device), layer
+    return dispatch.implementation("packed_gemm" if packed else "grouped_gemm", rows.device), layer
 
 
 def _through(

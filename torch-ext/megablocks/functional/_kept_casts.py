@@ -21,7 +21,7 @@ from ..backend.reference import fp8_gemm
 
 
 def are_promised(x: Tensor, layer: Layer) -> bool:
-    dense = fp8_gemm.serves(layer) and isinstance(layer.up.weight, Tensor) and x.dtype == torch.bfloat16
+    dense = fp8_gemm.serves(layer, x.dtype) and isinstance(layer.up.weight, Tensor) and x.dtype == torch.bfloat16
     return dense and x.is_cuda and dispatch.is_hopper(x.device) and dispatch.has_compiled_library()
 
 

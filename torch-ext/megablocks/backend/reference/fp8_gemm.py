@@ -19,13 +19,12 @@ from . import packed_gemm
 from ._scaled import FP8_BLOCK, cast_blocks, dequantize_fp8
 
 
-def serves(layer: Layer) -> bool:
+def serves(layer: Layer, dtype: torch.dtype) -> bool:
     """Any other layer is multiplied exactly. experts/choose.h has the same rule, and adds those of the kernels."""
     up, down, _, fp8 = layer
     if not fp8 or up.adapter or down.adapter or up.weight is None or down.weight is None:
         return False
-    weight = master(up.weight)
-    return isinstance(weight, FP8Weight) or (isinstance(weight, Tensor) and weight.dtype != torch.float64)
+    return dtype != torch.float64 and isinstance(master(up.weight), (FP8Weight, Tensor))
 
 
 def matmul(x: Tensor, weights: Sequence[Any], *operands: Any, **options: Any) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..activation import Activation
 from ._activation import activate, activate_backward
-from ._precision import widen
+from ._precision import wide_dtype, widen
 from .group_sums import group_sums
 
 
@@ -127,7 +127,7 @@ def _project(
         for expert, rows in _groups(offsets):
             if rows.start == rows.stop:
                 continue
-            parts = [widen(weight[expert]) for weight in weights]
+            parts = [weight[expert].to(wide_dtype(x.dtype)) for weight in weights]  # a packed one expands to float32
             weight = parts[0] if len(parts) == 1 else torch.cat(parts, joined_dim)
             product = widen(x[rows] if gather is None else x[gather[rows]]) @ weight.T
             product = product if extra is None else product + widen(extra[0][rows]) @ widen(extra[1][expert]).T
