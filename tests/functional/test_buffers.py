@@ -277,6 +277,18 @@ def test_microbatches_in_flight_share_a_buffer(device, how):
     assert not any(layer[name].grad is not None and layer[name].grad.any() for name in WEIGHTS)
 
 
+@pytest.mark.parametrize("trained", [(), ("expert_weights",)], ids=["alone", "beside routing weights"])
+@pytest.mark.parametrize("activation", ["relu", lambda gate: gate * (gate > 0)], ids=["fused", "callable"])
+def test_a_compiled_call_adds_for_frozen_weights(device, activation, trained):
+    layer, grad = exact_layer(device, "separate")
+    expected, buffers = expected_step(layer, grad), random_buffers(layer)
+    before = {name: buffer.clone() for name, buffer in buffers.items()}
+    for name in trained:
+        layer[name].requires_grad_()
+    compiled(accumulating(buffers), device)(**{**layer, "activation": activation}).backward(grad)
+    assert_added(buffers, before, expected)
+
+
 @pytest.mark.gpu
 def test_each_replay_of_a_cuda_graph_adds():
     layer, grad = exact_layer("cuda", "concatenated")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,3 +34,25 @@ class AccumulatedWeight:
             raise ValueError("into: expected a tensor that does not require a gradient, got one that does")
         if repeats_elements(into):
             raise ValueError(f"into: expected distinct elements, got an expanded tensor with strides {into.stride()}")
+
+
+def requiring_gradient(weight: Tensor) -> Tensor:
+    """A frozen `weight` as a tensor that requires a gradient, or there might be no backward pass to add one."""
+    if torch.compiler.is_compiling():
+        return _Anchored.apply(weight, _ANCHOR)
+    return weight.detach().requires_grad_()
+
+
+# A compiler keeps only the part of backward that leads to an input of its graph. This is that input.
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class _Anchored(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, anchor: Tensor) -> Tensor:
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        return None, None

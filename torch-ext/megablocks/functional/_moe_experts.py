@@ -19,7 +19,7 @@ from ..backend.operands import Layer, Projection, Routing, RowMap, pack
 from ..backend.reference._activation import split_gate
 from ..backend.reference._precision import wide_dtype
 from . import _expert_ops
-from ._accumulated import AccumulatedWeight
+from ._accumulated import AccumulatedWeight, requiring_gradient
 from ._activations import ClampedSwiGLU, call_unfused, describe
 from ._adapters import LoRAWeight, join_adapters, split_adapters
 from ._expert_checks import check_layer, check_out, check_precision, checked_choices, checked_counts
@@ -198,7 +198,7 @@ def _bare(layer: Layer) -> tuple[Layer, tuple[Any, ...], list[list[LoRAWeight]]]
             buffer, base = base.into, base.weight
         weight = master(base)
         if buffer is not None and torch.is_grad_enabled() and not weight.requires_grad:
-            weight = weight.detach().requires_grad_()  # or there might be no backward pass
+            weight = requiring_gradient(weight)
         weight = autocast(weight) if weight is not given and isinstance(weight, Tensor) else weight
         weights.append(CastWeight(weight, base.scales) if isinstance(base, CastWeight) else weight)
         buffers.append(buffer)
