@@ -170,6 +170,8 @@ def test_bad_arguments(device):
         ({"w_up": weight}, "w_down: expected a tensor, as w_up is one"),
         ({"w_up": quantize_fp8(weight)}, "w_down: expected an FP8Weight"),
         ({"w_down": layer["w_up"]}, "w_down: expected shape"),
+        ({"w_down": quantize_fp8(dense["w_down"].mT, trainable=True).mT}, "w_down: .* got its mT"),
+        ({"w_up": layer["w_up"].mT, "w_down": layer["w_down"].mT}, "w_up: .* got its mT"),
         ({"x": dense["x"].half()}, "w_up: expected dtype"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -49,11 +49,6 @@ class CastWeight(PackedWeight):
         """False once the weight has changed, or any optimizer has stepped. Other writes through `.data` go unseen."""
         return is_current(self.scales)
 
-    @property
-    def mT(self) -> Any:
-        _, transposed, scales = sections(self.scales, self.shape)
-        return FP8Weight(transposed, scales.mT.contiguous())
-
     def dequantize(self, expert: int) -> Tensor:
         codes, _, scales = sections(self.scales, self.shape)
         return FP8Weight(codes, scales).dequantize(expert)

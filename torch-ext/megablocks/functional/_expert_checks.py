@@ -11,7 +11,7 @@ from torch import Tensor
 from .._aliasing import repeats_elements
 from .._checks import COMPUTE_DTYPES, check_int, check_shape, check_tensor, checked_integers
 from ..backend.casts import CastWeight
-from ..backend.formats import FORMATS, PackedWeight
+from ..backend.formats import FORMATS, PackedWeight, Transposed
 from ..backend.operands import Layer, Routing
 
 # Rows and experts are numbered in 32 bits. Element offsets have 64.
@@ -54,6 +54,8 @@ def check_layer(x: Tensor, layer: Layer) -> None:
     like_x: dict[str, Any] = {"dtypes": (x.dtype,), "device": x.device}
 
     def check_weight(name: str, weight: Any, shape: Sequence[int | str]) -> None:
+        if isinstance(weight, Transposed):
+            raise TypeError(f"{name}: expected a quantised weight as it was made, got its mT. Quantise weight.mT.")
         if isinstance(w_up, CastWeight):
             if not isinstance(weight, CastWeight):
                 got = type(weight).__name__
