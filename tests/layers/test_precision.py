@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from megablocks import MoE, dMoE
-from megablocks.functional import _reused_casts, moe_experts
+from megablocks.functional import _reused_casts, moe_experts, set_batch_invariant
 from megablocks.layers.arguments import from_megatron
 from tests.layers.reference import assert_steps_close, build, reference_step, step
 
@@ -76,6 +76,17 @@ def test_is_the_function_and_compiles_whole():
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     assert_steps_close(step(layer, x, grad, compiled), step(layer, x, grad))
+
+
+def test_batch_invariance_does_not_depend_on_who_could_keep_casts():
+    layer, x = build(mlp_type="glu", reuse_casts=True, **FIELDS), torch.randn(16, 128)
+    before = set_batch_invariant(True)
+    try:
+        with torch.inference_mode():
+            generated = copy.deepcopy(layer)(x)  # its weights have no version
+        assert torch.equal(layer(x), generated)
+    finally:
+        set_batch_invariant(before)
 
 
 @pytest.mark.parametrize("fields", [dict(precision="bf16"), dict(precision=True), dict(reuse_casts=True)])

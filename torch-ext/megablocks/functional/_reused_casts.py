@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._transforms import is_eager
+from ..backend import settings
 from ..backend.casts import CastWeight, is_cast_of
 from ..backend.cuda.cast_fp8 import has_kernels
 from ._quantize import quantize_fp8
@@ -23,8 +24,11 @@ class ReusedCasts:
         return ReusedCasts, ()  # a copy of the module has other weights
 
     def __call__(self, weights: Sequence[Any]) -> Sequence[Any]:
-        """They come back as they are where casts would not be read, and to a tracer, which cannot see a cast's age."""
-        if not is_eager(weights) or not (weights[-1].is_cpu or weights[-1].is_cuda):
+        """They come back as they are where casts would not be read, and to a tracer, which cannot see a cast's age.
+
+        Under batch invariance a cast runs in FP8 and a dense weight does not, so then no call gets casts.
+        """
+        if settings.batch_invariant or not is_eager(weights) or not (weights[-1].is_cpu or weights[-1].is_cuda):
             return weights
         if weights[-1].is_cuda and (torch.cuda.is_current_stream_capturing() or not has_kernels(weights[-1])):
             return weights
