@@ -159,6 +159,23 @@ def test_ranks_need_different_gradients(any_pair, exchange, trained):
     any_pair.run(ranks_need_different_gradients, exchange, trained)
 
 
+def backward_again(exchange):
+    problem = Problem()
+    leaves, grad = problem.leaves(), problem.grad[problem.tokens]
+    x, out = leaves["x"], problem.run(exchange, **leaves)
+    torch.autograd.grad(out, leaves["w_up"], -grad, retain_graph=True)  # this sends a gradient that nothing reads
+    (grad_x,) = torch.autograd.grad(out, x, grad, create_graph=True)
+    problem.check({"x": grad_x.detach()})
+    for name in ("x", "weights", "w_up", "w_down"):  # the square keeps each in the graph
+        with pytest.raises(RuntimeError, match="second derivative"):
+            torch.autograd.grad(grad_x.sum() + leaves[name].square().sum(), leaves[name], retain_graph=True)
+
+
+@each_exchange
+def test_a_second_pass_is_right_and_a_second_derivative_refused(worlds, exchange):
+    worlds[2].run(backward_again, exchange)
+
+
 def other_weights(exchange, kind):
     problem = Problem(UNEVEN)
     leaves, buffers = problem.leaves(), {}

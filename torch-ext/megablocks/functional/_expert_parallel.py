@@ -8,14 +8,15 @@ back is a plain sum, and backward keeps none of the returned rows. Each half's g
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import FunctionCtx, once_differentiable
+from torch.autograd.function import FunctionCtx
 
 from .._autocast import autocast
 from .._checks import check_int, check_tensor
@@ -207,6 +208,30 @@ def _send_gradient_early(results: Tensor, rows: Tensor, exchange: Exchange) -> N
         node.while_sending = exchange.while_sending
 
 
+def _first_derivative_only(backward: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
+    """torch's `once_differentiable` cuts the graph, so `autograd.grad` would leave our share out in silence."""
+
+    @functools.wraps(backward)
+    def wrapper(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        if not torch.is_grad_enabled():
+            return backward(ctx, *grads)
+        with torch.no_grad():
+            results = backward(ctx, *grads)
+        return tuple(each if each is None else _NoDerivative.apply(each, *grads) for each in results)
+
+    return wrapper
+
+
+class _NoDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *sources: Tensor) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> NoReturn:
+        raise RuntimeError("megablocks cannot give a second derivative through expert parallelism")
+
+
 class _Arrival(torch.autograd.Function):
     """Ties what arrived to what was sent. It is one node, so that all ranks run its collectives in the same order."""
 
@@ -225,7 +250,7 @@ class _Arrival(torch.autograd.Function):
         return rows.view_as(rows), row_weights.view_as(row_weights)
 
     @staticmethod
-    @once_differentiable
+    @_first_derivative_only
     def backward(ctx: Any, grad_rows: Tensor, grad_row_weights: Tensor) -> tuple[Tensor | None, ...]:
         exchange, grad_x, grad_weights = ctx.exchange, None, None
         if exchange.needs.x:
@@ -247,11 +272,13 @@ class _Return(torch.autograd.Function):
         return function_result(exchange.sum_by_token(exchange.send_back(results).wait(), factor))
 
     @staticmethod
-    @once_differentiable
+    @_first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         if ctx.exchange.absent:
             raise RuntimeError(
                 "expert parallelism: expected every rank in the backward pass, "
                 f"but ranks {ctx.exchange.absent} ran forward with gradients disabled"
             )
+        if ctx.exchange.returned is not None:  # from a pass that stopped at the weights
+            ctx.exchange.returned = None
         return ctx.exchange.to_experts(grad).wait(), None, None
