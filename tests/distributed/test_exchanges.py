@@ -313,6 +313,19 @@ def ranks_disagree():
             run(exchange, max_rows=7)
     with pytest.raises(ValueError, match="exchange: expected one of"):
         run("ring")
+    with pytest.raises(ValueError, match="w_up: expected at least 1 expert"):
+        run("all_to_all", experts=0)
+    with pytest.raises(TypeError, match="group: expected a ProcessGroup"):
+        run("all_to_all", group=[0, 1])
+
+    problem = Problem()
+    frozen = {name: leaf.detach() for name, leaf in problem.leaves().items()}
+    with pytest.raises(ValueError, match="out: expected a call that needs no gradient"):
+        problem.run("all_to_all", **frozen, activation=torch.nn.PReLU(), out=torch.empty_like(frozen["x"]))
+    frozen["w_down"].requires_grad_(rank == 0)
+    in_a_group = functools.partial(problem.run, "all_gather", group=dist.group.WORLD)
+    with pytest.raises(RuntimeError, match="need for gradients on every rank"):
+        torch.compile(in_a_group, fullgraph=True, backend="aot_eager")(**frozen)
 
 
 def test_ranks_that_disagree_get_an_error(worlds):

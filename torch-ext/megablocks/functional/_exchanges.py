@@ -207,7 +207,8 @@ class AllGather(Exchange):
         self.needs = needs if torch.compiler.is_compiling() else Needs(recording, recording, recording)
 
         # A collective whose sizes differ hangs or gives garbage. One number, of the same size everywhere, goes first.
-        kind = 4 * COMPUTE_DTYPES.index(x.dtype) + 2 * int(self.needs.x) + int(self.needs.weights)
+        kind = 8 * COMPUTE_DTYPES.index(x.dtype) + 4 * int(any(self.needs)) + 2 * int(self.needs.x)
+        kind += int(self.needs.weights)
         mine = ids.new_full((1, 1), _digest(kind, int(fp8), experts, ids.shape[1], *x.shape), dtype=torch.int32)
         torch._assert_async(
             (self.to_experts(mine).wait() == mine).all(),

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from .._autocast import autocast
@@ -65,6 +65,11 @@ def sharded_experts(
     parts = [part for part in _parts(w_up) if isinstance(part, Tensor)]
     if not parts or parts[0].dim() < 3:
         check_tensor("w_up", w_up, shape=("E", "out", "in"))
+    if not parts[0].shape[0]:
+        raise ValueError("w_up: expected at least 1 expert on each rank, got 0")
+    # A rank outside a group has a number for it, and a compiler has a stand-in.
+    if not (group is None or torch.compiler.is_compiling() or isinstance(group, (dist.ProcessGroup, int))):
+        raise TypeError(f"group: expected a ProcessGroup, such as a mesh's get_group(), got {type(group).__name__}")
     if max_rows is not None:
         check_int("max_rows", max_rows, 0)
     trains = wants_gradient(w_up, w_down, *options.values())
@@ -92,6 +97,7 @@ def _parts(weight: Any) -> list[Any]:
 
 def wants_gradient(*weights: Any) -> bool:
     parts = [part for weight in weights for part in _parts(weight)]
+    parts += [part for each in weights if isinstance(each, nn.Module) for part in each.parameters()]  # an activation's
     return any(part.requires_grad if isinstance(part, Tensor) else type(part) is AccumulatedWeight for part in parts)
 
 
