@@ -202,6 +202,19 @@ def test_clips_in_a_subgroup(worlds):
     worlds[4].run(clips_in_a_subgroup)
 
 
+def clips_a_norm_beyond_float16():
+    whole, layer = twins(dMoE, dtype=torch.float16)
+    for weight in layer.parameters():
+        weight.grad = torch.full_like(weight, 4096)
+    root = math.sqrt(sum(weight.numel() for weight in whole.parameters()))
+    assert float(clip_grad_norm_(layer.parameters(), 1024)) == pytest.approx(4096 * root, rel=1e-5)
+    assert float(layer.router.layer.weight.grad[0, 0]) == pytest.approx(1024 / root, rel=2e-3)
+
+
+def test_clips_a_norm_beyond_float16(worlds):
+    worlds[2].run(clips_a_norm_beyond_float16)
+
+
 def precision_set_by_fsdp():
     whole, layer = twins(dMoE, mlp_type="glu")
     distribute_experts(layer, world_mesh())

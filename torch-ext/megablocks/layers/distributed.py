@@ -79,7 +79,8 @@ def clip_grad_norm_(
     norms = []
     for (_, groups), weights in alike.items():
         grads = [_local_gradient(weight) for weight in weights if weight.grad is not None]
-        norm = nn.utils.get_total_norm([grad for grad in grads if grad.numel()], norm_type, foreach=foreach)
+        grads = [_without_overflow(grad, norm_type) for grad in grads if grad.numel()]
+        norm = nn.utils.get_total_norm(grads, norm_type, foreach=foreach)
         norm = norm.to(weights[0].device, torch.promote_types(weights[0].dtype, torch.float32))
         for each in groups:
             shares = [torch.empty_like(norm) for _ in range(dist.get_world_size(each))]
@@ -110,6 +111,11 @@ def _local_gradient(weight: Any) -> Tensor:
     """A DTensor's gradient may be a sum that has yet to be taken."""
     grad = weight.grad
     return resolve_dtensor(grad.redistribute(placements=weight.placements)) if hasattr(grad, "to_local") else grad
+
+
+def _without_overflow(grad: Tensor, norm_type: float) -> Tensor:
+    """A tensor of the same norm. That of finite float16 values may be more than float16 holds."""
+    return torch.linalg.vector_norm(grad, norm_type, dtype=torch.float32) if grad.dtype == torch.float16 else grad
 
 
 def _experts_by_features(device_mesh: DeviceMesh, hidden_degree: int) -> DeviceMesh:
