@@ -266,8 +266,9 @@ def plain_shards(folder):
     for state in (layer.state_dict(), get_state_dict(layer, [])[0], copy.deepcopy(layer.state_dict())):
         with pytest.raises(dcp.CheckpointException, match="distribute_experts"):
             dcp.save(state, checkpoint_id=folder)
-    with pytest.raises(dcp.CheckpointException, match="distribute_experts"):
-        dcp.save({name: value.cpu().clone() for name, value in layer.state_dict().items()}, checkpoint_id=folder)
+    for copied in (lambda value: value.cpu().clone(), lambda value: value.bfloat16(), torch.clone):
+        with pytest.raises(dcp.CheckpointException, match="distribute_experts"):
+            dcp.save({name: copied(value) for name, value in layer.state_dict().items()}, checkpoint_id=folder)
 
     torch.save(layer.state_dict(), file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)

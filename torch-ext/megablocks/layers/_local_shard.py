@@ -8,7 +8,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-_COPIES = (Tensor.to, Tensor.cpu, Tensor.clone, Tensor.detach, Tensor.contiguous, Tensor.new_empty, torch.zeros_like)
+_COPIES = (
+    *(Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.pin_memory, Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double),
+    *(Tensor.clone, torch.clone, Tensor.detach, torch.detach, Tensor.contiguous, Tensor.new_empty, torch.zeros_like),
+)
 
 
 class LocalShard(Tensor):
