@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks._formula import routed_experts
 from benchmarks._mirror import mirrored_ranks
@@ -157,6 +158,23 @@ def ranks_need_different_gradients(exchange, trained):
 @each_exchange
 def test_ranks_need_different_gradients(any_pair, exchange, trained):
     any_pair.run(ranks_need_different_gradients, exchange, trained)
+
+
+def checkpointed_ranks_save_different_tensors(exchange):
+    """Only rank 0's `x` needs a gradient, so only there does the sine save anything after the exchange."""
+    problem = Problem(UNEVEN)
+    leaves = problem.leaves()
+    leaves["x"].requires_grad_(dist.get_rank() == 0)
+
+    def block(**leaves):
+        return problem.run(exchange, **leaves) + 0 * leaves["x"].sin()
+
+    problem.check(problem.step(functools.partial(checkpoint, block, use_reentrant=False), leaves))
+
+
+@each_exchange
+def test_checkpointed_ranks_save_different_tensors(worlds, exchange):
+    worlds[2].run(checkpointed_ranks_save_different_tensors, exchange)
 
 
 def backward_again(exchange):

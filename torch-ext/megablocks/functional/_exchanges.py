@@ -84,6 +84,7 @@ class Exchange:
     """One call's plan, made from `x` [T, H], `ids` [T, K] in [-1, E] and `routing` [T, 2K]."""
 
     needs: Needs  # on any rank. All must agree, or some would wait for a gradient that the others never send
+    may_differ = False  # whether some rank may need less than that
     slots: int | None = None  # how many of the received ones are for this rank's experts, if the host knows
     counts: Tensor | None = None  # how many of this rank's slots chose each expert, if the plan needed that
     absent: Sequence[int] = ()  # the ranks that record no graph, and so will not come to a backward pass
@@ -151,6 +152,7 @@ class AllToAll(Exchange):
                     f"and something else on ranks {others}"
                 )
             self.needs = Needs(*[any(each & bit for each in about) for bit in (1, 2, 4)])
+            self.may_differ = True
             self.absent = [other for other, each in enumerate(about) if each & 8]
 
     def send_routing(self, async_op: bool) -> Transfer:
@@ -204,7 +206,8 @@ class AllGather(Exchange):
         self.group, self.ranks, self.routing = group, Sharding.of_group(experts, group).ranks, routing
         # The host cannot learn what other ranks need, so both gradients travel. A compiler drops those without a use.
         recording = torch.is_grad_enabled()
-        self.needs = needs if torch.compiler.is_compiling() else Needs(recording, recording, recording)
+        self.may_differ = recording and not torch.compiler.is_compiling()
+        self.needs = Needs(True, True, True) if self.may_differ else needs
 
         # A collective whose sizes differ hangs or gives garbage. One number, of the same size everywhere, goes first.
         kind = 8 * COMPUTE_DTYPES.index(x.dtype) + 4 * int(any(self.needs)) + 2 * int(self.needs.x)

@@ -272,9 +272,16 @@ class _Arrival(torch.autograd.Function):
 
 
 class _Return(torch.autograd.Function):
+    """A checkpoint runs forward again when a saved tensor is first read, and stops at the last that it saves.
+
+    Ranks that need different gradients save different tensors. One saved here keeps their collectives in step.
+    """
+
     @staticmethod
     def forward(ctx: Any, results: Tensor, exchange: Exchange, factor: float) -> Tensor:
         ctx.exchange = exchange
+        if exchange.may_differ:
+            ctx.save_for_backward(results.new_empty(0))
         return function_result(exchange.sum_by_token(exchange.send_back(results).wait(), factor))
 
     @staticmethod
@@ -285,6 +292,8 @@ class _Return(torch.autograd.Function):
                 "expert parallelism: expected every rank in the backward pass, "
                 f"but ranks {ctx.exchange.absent} ran forward with gradients disabled"
             )
+        if ctx.exchange.may_differ:
+            _ = ctx.saved_tensors
         if ctx.exchange.returned is not None:  # from a pass that stopped at the weights
             ctx.exchange.returned = None
         return ctx.exchange.to_experts(grad).wait(), None, None
