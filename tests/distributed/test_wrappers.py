@@ -116,6 +116,24 @@ def test_experts_sharded_both_ways(worlds, bias):
     worlds[4].run(experts_sharded_both_ways, bias)
 
 
+def compiles_with_dtensors():
+    whole, layer = twins(dMoE, mlp_type="glu", expert_parallel_exchange="all_gather")
+    distribute_experts(layer, world_mesh())
+    assert_trains_like(whole, layer_with_replicas(layer), torch.compile(layer, fullgraph=True, backend="aot_eager"))
+
+
+def layer_with_replicas(layer):
+    """Averages the gradients of all but the experts, as DDP would."""
+    for weight in layer.parameters():
+        if not isinstance(weight, DTensor):
+            weight.register_post_accumulate_grad_hook(lambda w: dist.all_reduce(w.grad.div_(dist.get_world_size())))
+    return layer
+
+
+def test_a_layer_with_dtensors_compiles_whole(worlds):
+    worlds[2].run(compiles_with_dtensors, timeout=120)
+
+
 def dtensors_made_by_the_client():
     whole, layer = twins(dMoE)
     layer.experts.bias = nn.Parameter(distribute_tensor(whole.experts.bias.detach(), world_mesh(), [Replicate()]))

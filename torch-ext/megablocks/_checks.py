@@ -38,8 +38,13 @@ def check_tensor(
         raise ValueError(f"{name}: expected a tensor on {device}, got one on {value.device}")
 
 
+def is_dtensor(value: object) -> bool:
+    """Importing DTensor is slow. The class is asked, since under torch.compile an instance denies having the method."""
+    return hasattr(type(value), "to_local")
+
+
 def check_local(name: str, value: Tensor) -> None:
-    if hasattr(value, "to_local"):  # importing DTensor is slow
+    if is_dtensor(value):
         raise TypeError(
             f"{name}: expected a local tensor, got a {type(value).__name__}. Pass its to_local() or its full_tensor()."
         )

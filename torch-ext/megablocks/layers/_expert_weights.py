@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .._checks import check_tensor, checked_integers
+from .._checks import check_tensor, checked_integers, is_dtensor
 from .._transforms import is_eager
 from ..backend.casts import CastWeight
 from ..backend.groups import checked_sizes
@@ -22,9 +22,9 @@ from ._local_shard import LocalShard
 from .arguments import Arguments, InitFn
 
 
-def resolve_dtensor(weight: Tensor) -> Tensor:
+def resolve_dtensor(weight: Any) -> Tensor:
     """The local shard of a DTensor. Any other tensor passes."""
-    return weight.to_local() if hasattr(weight, "to_local") else weight
+    return weight.to_local() if is_dtensor(weight) else weight
 
 
 def in_precision_of(dtype: torch.dtype, weight: Any) -> Any:
@@ -35,7 +35,7 @@ def in_precision_of(dtype: torch.dtype, weight: Any) -> Any:
 
 def fill(weight: Any, whole: Tensor) -> None:
     """Copies `whole` into `weight`. A DTensor takes its part of the first rank's, so that replicas are equal."""
-    if hasattr(weight, "to_local"):
+    if is_dtensor(weight):
         from torch.distributed.tensor import distribute_tensor  # slow to import
 
         whole = distribute_tensor(whole.contiguous(), weight.device_mesh, weight.placements)

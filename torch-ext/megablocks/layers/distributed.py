@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._checks import is_dtensor
 from . import mpu
 from ._expert_weights import ExpertWeights, resolve_dtensor
 
@@ -96,7 +97,7 @@ def clip_grad_norm_(
 
 
 def _groups_that_shard(weight: Any, group: dist.ProcessGroup | None) -> tuple[Any, ...]:
-    if hasattr(weight, "to_local"):
+    if is_dtensor(weight):
         mesh = weight.device_mesh
         return tuple(mesh.get_group(dim) for dim, each in enumerate(weight.placements) if not each.is_replicate())
     if not mpu.param_is_expert_model_parallel(weight):
@@ -110,7 +111,7 @@ def _groups_that_shard(weight: Any, group: dist.ProcessGroup | None) -> tuple[An
 def _local_gradient(weight: Any) -> Tensor:
     """A DTensor's gradient may be a sum that has yet to be taken."""
     grad = weight.grad
-    return resolve_dtensor(grad.redistribute(placements=weight.placements)) if hasattr(grad, "to_local") else grad
+    return resolve_dtensor(grad.redistribute(placements=weight.placements)) if is_dtensor(grad) else grad
 
 
 def _without_overflow(grad: Tensor, norm_type: float) -> Tensor:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._checks import check_tensor, checked_mask
+from .._checks import check_tensor, checked_mask, is_dtensor
 from ..backend.router import Counting, Losses
 from ..functional._balancing import update_selection_bias, z_loss
 from . import _linear_gate, _losses, arguments, common
@@ -49,7 +49,7 @@ class LearnedRouter(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         weight = self.layer.weight
-        if hasattr(weight, "to_local"):  # a DTensor's shards may all draw the same numbers
+        if is_dtensor(weight):  # its shards may all draw the same numbers
             self.args.init_method(whole := torch.empty(weight.shape, dtype=weight.dtype, device=weight.device))
             fill(weight, whole)
         else:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._checks import COMPUTE_DTYPES
+from ..._checks import COMPUTE_DTYPES, is_dtensor
 from ...backend.mxfp4 import BLOCK
 from ...backend.reference._scaled import FP8_BLOCK
 from ...functional import FP8Weight, INT4Weight, MXFP4Weight
@@ -122,5 +122,5 @@ def _codes(experts: Any, name: str) -> Tensor:
 def _frozen(experts: Any, name: str) -> Tensor:
     """transformers marks every float parameter as trainable. Outside a call, a sharded one is a DTensor."""
     tensor = getattr(experts, name)
-    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    tensor = tensor.to_local() if is_dtensor(tensor) else tensor
     return tensor.detach() if tensor.requires_grad else tensor
