@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -84,6 +85,22 @@ def casts_follow_sharded_weights(way):
         with torch.no_grad():
             for weight in (*whole.experts.parameters(), *layer.experts.parameters()):
                 weight.neg_()
+
+
+def casts_follow_a_checkpoint(folder):
+    layer, x = twins(dMoE, reuse_casts=True, **FIELDS)[1], torch.randn(16, 128)
+    distribute_experts(layer, init_device_mesh("cpu", (2,)))
+    dcp.save(
+        {name: -value if name.endswith("w2") else value for name, value in layer.state_dict().items()},
+        checkpoint_id=folder,
+    )
+    before = layer(x)
+    dcp.load(layer.state_dict(), checkpoint_id=folder)
+    assert_rows_close(layer(x), -before)
+
+
+def test_casts_follow_a_checkpoint(worlds, tmp_path):
+    worlds[2].run(casts_follow_a_checkpoint, tmp_path)
 
 
 @pytest.mark.parametrize("way", ["plain", "dtensor", "fsdp"])

@@ -1,14 +1,17 @@
 """Models that transformers shards over two ranks, with our experts, against the whole model with its own."""
 
+import copy
 import os
 import types
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from megablocks.integrations.transformers import keep_mxfp4, register
+from megablocks.integrations.transformers import keep_mxfp4, register, set_precision
 from megablocks.layers import MegaBlocksMoeMLP
 from tests.checks import assert_rows_close
 from tests.small_models import (
@@ -69,3 +72,20 @@ def shards_mxfp4_experts(path, tokens, expected):
 def test_shards_mxfp4_experts(worlds, tmp_path):
     (expanded, _), tokens = write_mxfp4_checkpoint(tmp_path, layers=1), random_tokens("cpu")
     worlds[2].run(shards_mxfp4_experts, tmp_path, tokens.tolist(), expanded(tokens).logits.tolist())
+
+
+def casts_follow_weights_that_fsdp_loads():
+    whole, tokens = set_precision(small_model("mixtral", layers=1), "fp8"), random_tokens("cpu")
+    model = set_precision(copy.deepcopy(whole), "fp8", reuse_casts=True)
+    for module in (model.model.layers[0], model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    for _ in range(2):
+        assert_rows_close(*(logits_and_gradients(each, tokens)["logits"] for each in (model, whole)))
+        for each in (model, whole):
+            each.load_state_dict(
+                {key: -value if "down_proj" in key else value for key, value in each.state_dict().items()}
+            )
+
+
+def test_casts_follow_weights_that_fsdp_loads(worlds):
+    worlds[2].run(casts_follow_weights_that_fsdp_loads)

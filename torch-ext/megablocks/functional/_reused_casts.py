@@ -14,6 +14,11 @@ from ..backend.cuda.cast_fp8 import has_kernels
 from ._quantize import quantize_fp8
 
 
+def hides_changes(module: torch.nn.Module) -> bool:
+    """FSDP fills a parameter from its shards and leaves its version as it was, so its casts must not be reused."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 class ReusedCasts:
     """Gives weights as `quantize_fp8(trainable=True)` does, and casts one again only when its cast is too old."""
 

@@ -15,7 +15,7 @@ from ..backend.casts import CastWeight
 from ..backend.groups import checked_sizes
 from ..backend.operands import Projection
 from ..functional import grouped_experts
-from ..functional._reused_casts import ReusedCasts
+from ..functional._reused_casts import ReusedCasts, hides_changes
 from ..functional._scale_gradient import scale_gradient
 from . import arguments, common, mpu
 from ._local_shard import LocalShard
@@ -127,12 +127,12 @@ class ExpertWeights(nn.Module):
         return weights
 
     def _projections(self, x: Tensor, scale_gradients: bool = True) -> tuple[Projection, Projection]:
-        """(up, down). FSDP fills a parameter from its shards and hides the change, so its weights are never reused."""
+        """(up, down)."""
         up, down = projections(**self._weights(x, scale_gradients))
         if not self.args.reuse_casts or self.args.precision is None or torch.compiler.is_compiling():
             return up, down
         stored = {name: getattr(self, name) for name in self._names}
-        if getattr(self, "_is_fsdp_managed_module", False) or any(each.is_inference() for each in stored.values()):
+        if hides_changes(self) or any(each.is_inference() for each in stored.values()):
             return up, down
         versions = [each._version for each in stored.values()]  # a DTensor's shard does not share its version
         if self._casts is None or self._casts[0] != versions:
@@ -178,6 +178,7 @@ class ExpertWeights(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._casts = None  # `dcp.load` writes into a state dict's DTensors, and no version shows it
         for key in (prefix + name for name in self._names):
             if self._ranks > 1 and type(destination.get(key)) is Tensor:
                 destination[key] = destination[key].as_subclass(LocalShard)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ...functional._reused_casts import ReusedCasts
+from ...functional._reused_casts import ReusedCasts, hides_changes
 
 
 def mark(module: Any, precision: str | None, reuse_casts: bool) -> None:
@@ -14,6 +14,7 @@ def mark(module: Any, precision: str | None, reuse_casts: bool) -> None:
 
 def in_precision(module: Any, weights: Sequence[Any]) -> tuple[Sequence[Any], str | None]:
     """The weights and the `precision` to call `moe_experts` with."""
-    if (precision := getattr(module, "megablocks_precision", None)) is None or module.megablocks_casts is None:
+    precision = getattr(module, "megablocks_precision", None)
+    if precision is None or module.megablocks_casts is None or hides_changes(module):
         return weights, precision
     return module.megablocks_casts(weights), precision
