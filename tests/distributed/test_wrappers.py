@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import math
+import warnings
 
 import pytest
 import torch
@@ -105,10 +106,14 @@ def experts_sharded_both_ways(bias):
     whole, layer = twins(dMoE, mlp_type="glu", bias=bias, expert_parallel_group=mesh["experts"].get_group())
     with pytest.raises(ValueError, match="device_mesh: expected the expert-parallel ranks"):
         distribute_experts(layer, mesh["data"])
-    distribute_experts(layer, mesh["experts"])
-    fully_shard(layer.experts.mlp if bias else layer.experts, mesh=mesh["data"])
-    fully_shard(layer, mesh=world_mesh())
-    assert_trains_like(whole, layer)
+    with pytest.warns(UserWarning, match=r"Call distribute_experts\(\) first"):
+        fully_shard(copy.deepcopy(layer).experts, mesh=mesh["data"])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "these experts differ")
+        distribute_experts(layer, mesh["experts"])
+        fully_shard(layer.experts.mlp if bias else layer.experts, mesh=mesh["data"])
+        fully_shard(layer, mesh=world_mesh())
+        assert_trains_like(whole, layer)
 
 
 @pytest.mark.parametrize("bias", [False, True])

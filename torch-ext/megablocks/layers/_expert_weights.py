@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -86,6 +87,16 @@ class ExpertWeights(nn.Module):
         self._mark()
         if isinstance(args.activation_fn, nn.Module):
             self.activation_fn = args.activation_fn
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`fully_shard` comes here with its DTensors. One that has only this rank's shape hides the other ranks."""
+        super().__setattr__(name, value)
+        if self._ranks > 1 and name in self._names and is_dtensor(value) and value.shape == self._shapes[name]:
+            warnings.warn(
+                "these experts differ from rank to rank, but were sharded as if all ranks held the same: gradient "
+                "norms and distributed checkpoints will miss the other ranks'. Call distribute_experts() first.",
+                stacklevel=2,
+            )
 
     def scale_grad(self, w: Tensor) -> Tensor:
         return scale_gradient(w, self.gradient_scale)
