@@ -49,14 +49,17 @@ def rounded(matrix: Tensor, height: int) -> Tensor:
 
 
 class _Cast:
-    """A dense weight, as much of a `PackedWeight` as `packed_gemm` uses."""
+    """Any weight in FP8, as much of a `PackedWeight` as `packed_gemm` uses."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Any) -> None:
         self.weight, self.shape = weight, weight.shape
 
     def dequantize(self, expert: int) -> Tensor:
-        return rounded(self.weight[expert], FP8_BLOCK)
+        """Always contiguous: BLAS may sum in another order for another layout, and a kept cast must change no bit."""
+        weight = self.weight
+        matrix = rounded(weight[expert], FP8_BLOCK) if isinstance(weight, Tensor) else weight.dequantize(expert)
+        return matrix.contiguous()
 
 
 def _in_fp8(weights: Sequence[Any]) -> list[Any]:
-    return [_Cast(weight) if isinstance(weight, Tensor) else weight for weight in weights]
+    return [_Cast(weight) for weight in weights]
