@@ -8,9 +8,8 @@ import torch
 from megablocks.integrations.peft import fuse_adapters
 from megablocks.integrations.transformers import keep_mxfp4, quantize_experts, register
 from tests.integrations.test_peft import assert_same_logits, assert_same_step, experts_of, replace_forward
-from tests.integrations.test_transformers_packed import (
+from tests.packed_checkpoints import (
     AutoModel,
-    fp8_anywhere,  # noqa: F401
     load,
     write_compressed_checkpoint,
     write_fp8_checkpoint,
@@ -74,7 +73,7 @@ def test_keep_mxfp4(device, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"fp4": True, "scale_fmt": "ue8m0"}], ids=["fp8", "fp4"])
 @recent_peft
-def test_transformers_fp8_experts(device, tmp_path, fp8_anywhere, options):  # noqa: F811
+def test_transformers_fp8_experts(device, tmp_path, fp8_anywhere, options):
     register()
     dense = write_fp8_checkpoint(tmp_path, features=128, **options)
     packed = load(tmp_path / "packed", experts_implementation="megablocks")
@@ -147,7 +146,7 @@ def test_a_merge_is_refused_before_it_changes_anything():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_fusing_too_late_is_refused(tmp_path, fp8_anywhere):  # noqa: F811
+def test_fusing_too_late_is_refused(tmp_path, fp8_anywhere):
     """peft would train the attention alone in the first model, and has rounded the second one's A to FP8."""
     with pytest.warns(RuntimeWarning, match="no parameter was matched"):
         missed = with_adapters(quantized()[0], target_modules=["q_proj"])
