@@ -92,6 +92,7 @@ def main() -> None:
         step((3, 320, 64), packed(format), gate, biased=True)
         step((67, 192, 320), packed(format), gate, is_sorted=True)
         step((401, 192, 64), adapted(packed(format), 8))
+        step((1301, 96, 32), packed(format), gate, biased=True)  # expanded
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 // Which kernels run a layer. It depends on nothing but its arguments, so it can be tested and printed without a GPU.
 #pragma once
 
+#include <algorithm>
+
 #include "decode/stream.h"
 #include "fp8/fp8.h"
 #include "grouped_gemm/grouped_gemm.h"
+#include "packed/expanded.h"
 #include "packed/packed.h"
 
 namespace megablocks {
 
-enum class Kernels { kNone, kStream, kDense, kPacked, kFp8 };
+enum class Kernels { kNone, kStream, kDense, kPacked, kFp8, kExpanded };
 
 struct Conditions {
   int major;      // of the compute capability
@@ -28,6 +31,15 @@ inline bool streams_faster(const Layer& layer, const Routing& routing) {
 // Casting dense weights takes as long as FP8 saves on about 1,500 rows.
 inline bool is_worth_casting(const Routing& routing) { return routing.rows >= 1536 * routing.experts; }
 
+// Expanding packed weights takes as long as their products on about 280 rows. Unpacking them in the product costs a
+// share of its time instead. That is larger for narrow experts, whose gather and epilogues it does not hide.
+inline bool is_worth_expanding(const Layer& layer, const Routing& routing, bool training) {
+  const Format format = layer.up.format;
+  const float of_format = format == Format::kFp8 ? 0.11f : format == Format::kInt4 ? 0.04f : 0.01f;
+  const float share = (training ? 2 : 1) * of_format + (training ? 320.f : 220.f) / std::max(layer.down.inputs, 768);
+  return share * routing.rows >= 280 * routing.experts;
+}
+
 inline Kernels choose_gemm(const Layer& layer, const Routing& routing, const Conditions& conditions) {
   if (conditions.major != 9) return Kernels::kNone;
   // Under invariance a token's bits must not depend on the size, nor on whether it is trained. Turning it on between
@@ -36,10 +48,12 @@ inline Kernels choose_gemm(const Layer& layer, const Routing& routing, const Con
   const bool pays = layer.is_cast || (!invariant && is_worth_casting(routing));
   if (layer.fp8 && pays && fp8::suits(layer, conditions.training || invariant)) return Kernels::kFp8;
   if (layer.up.format == Format::kDense) return Kernels::kDense;
+  if (!invariant && is_worth_expanding(layer, routing, conditions.training)) return Kernels::kExpanded;
   return packed::suits(layer) ? Kernels::kPacked : Kernels::kNone;
 }
 
 inline const Products& products_of(Kernels kernels) {
+  if (kernels == Kernels::kExpanded) return expanded::kProducts;
   return kernels == Kernels::kFp8 ? fp8::kProducts : kernels == Kernels::kPacked ? packed::kProducts : gemm::kProducts;
 }
 

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from megablocks.functional import FP8Weight, INT4Weight, MXFP4Weight
+from megablocks.functional import FP8Weight, INT4Weight, MXFP4Weight, set_batch_invariant
 from tests.checks import TOLERANCE, dirty_memory
 from tests.expert_checks import assert_located
 from tests.functional.experts_layer import compare, expected_step, make_layer, step
@@ -95,3 +95,10 @@ def check_packed(packed, dense, function, slack=1):
             compare(few, {name: expected[name][:tokens] for name in few}, tolerance)
     dirty_memory(grad.device)
     compare(step(packed, grad, function=function), expected, tolerance)
+    if grad.is_cuda and len(grad) >= 1000:  # so many rows may have had the weights expanded, which invariance forbids
+        before = set_batch_invariant(True)
+        try:
+            dirty_memory(grad.device)
+            compare(step(packed, grad, function=function), expected, tolerance)
+        finally:
+            set_batch_invariant(before)

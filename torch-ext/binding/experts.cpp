@@ -220,7 +220,7 @@ MEGABLOCKS_OPERATOR(cuda_up_backward,
 std::string cuda_choose(const Tensor& x, const RoutingArguments& routing_given, const LayerArguments& layer_given,
                         int64_t major, bool training, bool batch_invariant) {
   constexpr const char* kNames[] = {"none: this GPU has no kernel for such a layer", "stream", "dense", "packed",
-                                    "fp8"};
+                                    "fp8", "expanded"};
   Admission admit(x);
   const auto [layer, routing] = admit.layer(x, routing_given, layer_given);
   if (admit.refusal()) return std::string("none: ") + admit.refusal();

@@ -22,6 +22,7 @@ _KERNEL_NAMES = {
     "dense": "CUDA, Hopper GEMM",
     "packed": "CUDA, Hopper GEMM that unpacks",
     "fp8": "CUDA, Hopper GEMM in FP8",
+    "expanded": "CUDA, Hopper GEMM on expanded weights",
     "none": _COMPOSED,
 }
 _CALLS = (  # its name, whether the weights are packed, the precision, the tokens, and whether it trains

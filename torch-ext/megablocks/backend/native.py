@@ -27,7 +27,7 @@ def serves(x: Tensor) -> bool:
 
 
 def choose(x: Tensor, routing: Routing, layer: Layer, *, major: int, training: bool, batch_invariant: bool) -> str:
-    """The kernels that `forward` runs on a GPU of compute capability `major`: "stream", "dense", "packed", "fp8", or
-    "none: " and the reason. The tensors may be meta tensors.
+    """The kernels that `forward` runs on a GPU of compute capability `major`: "stream", "dense", "packed", "fp8",
+    "expanded", or "none: " and the reason. The tensors may be meta tensors.
     """
     return ops.cuda_choose(x, *routing, *pack(*layer), major, training, batch_invariant)
