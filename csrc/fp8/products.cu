@@ -104,7 +104,8 @@ void activation_grad_matmul(const Product& product, const ActivationGradients& g
   const Operands operands(product, gemm::Join::kAlongK);
   const ActivationGradParams params{{gradients, product.weights.activation}, RowWriter(gradients.cast)};
   gemm::with_gate(params.activation.gate, [&](auto gate) {
-    operands.multiply<gemm::SlabDrain<bfloat16, gemm::ActivationGrad<bfloat16, gate, ActivationGradParams>>>(params);
+    using Epilogue = gemm::ActivationGrad<bfloat16, gate, bfloat16, ActivationGradParams>;
+    operands.multiply<gemm::SlabDrain<bfloat16, Epilogue>>(params);
   });
 }
 

@@ -1,6 +1,6 @@
 // The products that apply the activation or its derivative to their result.
-#include "grouped_gemm/activation_epilogues.cuh"
 #include "grouped_gemm/launch.cuh"
+#include "grouped_gemm/scaled_drain.cuh"
 
 namespace megablocks::gemm {
 namespace {
@@ -10,7 +10,7 @@ struct Gated {
   template <class T>
   using Forward = SlabDrain<T, Activate<T, kGate>>;
   template <class T>
-  using Backward = SlabDrain<T, ActivationGrad<T, kGate>>;
+  using Backward = ScaledDrain<T, kGate>;
 };
 
 }  // namespace

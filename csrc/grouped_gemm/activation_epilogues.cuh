@@ -73,7 +73,7 @@ struct ActivationGradParams {
 //
 // A lane has eight features. They are neighbours, so that `a` and `b` are their gate and their up; but under an
 // interleaved gate they are two quads 64 apart, and each quad's gate and up fill one vector.
-template <class T, Gate kGate, class Params_ = ActivationGradParams>
+template <class T, Gate kGate, class InSlab, class Params_ = ActivationGradParams>
 struct ActivationGrad {
   using Params = Params_;
   using Slab = RowSlab;
@@ -82,7 +82,8 @@ struct ActivationGrad {
   static constexpr bool kGated = kGate != Gate::kNone, kInterleaved = kGate == Gate::kInterleaved;
   const Params& p;
   uint4 next_a{}, next_b{};  // loaded a whole slice ahead: beside the operands' traffic even L2 takes 1,000 cycles
-  float weights = 1.f;       // lane l has row l % 16's
+  float weights = 1.f;       // lane l has row l % 16's ...
+  float units = 1.f;         // ... and what that row of the slab is to be multiplied by
 
   struct Place {
     int m, a, b;  // the row, and the chunks of the two vectors in it
@@ -113,7 +114,7 @@ struct ActivationGrad {
 
   __device__ void run(const Patch& patch, const Slab& slab, unsigned slice) {
     const unsigned lane = threadIdx.x % 16, row = row_of(slice);
-    const float weight = __shfl_sync(~0u, weights, row);
+    const float weight = __shfl_sync(~0u, weights, row), unit = __shfl_sync(~0u, units, row);
     uint4 tile, a = next_a, b = next_b;
     if constexpr (kInterleaved) {
       const uint2 low = ptx::load_shared8(slab.at(row, lane / 2) + 8 * (lane % 2));
@@ -124,7 +125,7 @@ struct ActivationGrad {
       tile = ptx::load_shared16(slab.at(row, lane));
     }
     load(patch, slice + 1);
-    const auto [weighted, dots] = differentiate_vector<T, kGated>(p.activation, tile, weight, a, b);
+    const auto [weighted, dots] = differentiate_vector<T, kGated, InSlab>(p.activation, tile, weight, a, b, unit);
 
     const Place at = place(patch, slice);
     if constexpr (kInterleaved) {
@@ -158,7 +159,7 @@ struct ActivationGrad {
     }
     sum += __shfl_xor_sync(~0u, sum, 16);
     const uint32_t partial = (patch.m + row) * ((p.chunks + 15u) / 16) + 2 * patch.block + half;
-    store_if(side == 0 && row < patch.rows, p.partials + partial, sum);
+    store_if(side == 0 && row < patch.rows, p.partials + partial, sum * units);
   }
 };
 

@@ -36,11 +36,11 @@ struct Derivatives {
   float2 dots;  // of each quad
 };
 
-// `g` is the gradient of the activated features before their routing weight s. With v = activation(gate, up), gives
-// s v and the sums of g v, and replaces `gate_vector` and `up_vector` with their gradients, s g v'.
-template <class T, bool kGated>
+// `g` times `unit` is the gradient of the activated features before their routing weight s. With v = activation(gate,
+// up), gives s v and the sums of g v, and replaces `gate_vector` and `up_vector` with their gradients, s g unit v'.
+template <class T, bool kGated, class G = T>
 __device__ __forceinline__ Derivatives differentiate_vector(const Activation& given, uint4 g, float s,
-                                                            uint4& gate_vector, uint4& up_vector) {
+                                                            uint4& gate_vector, uint4& up_vector, float unit = 1.f) {
   return specialise(given, [&](const Activation& activation) -> Derivatives {
     float grad[8], gate[8], up[8], value[8], gate_slope[8], up_slope[8], dots[2] = {};
     widen_vector<T>(gate_vector, gate);
@@ -49,10 +49,10 @@ __device__ __forceinline__ Derivatives differentiate_vector(const Activation& gi
       widen_vector<T>(up_vector, up);
       gate_factor(activation, up, up_slope);
     }
-    widen_vector<T>(g, grad);
+    widen_vector<G>(g, grad);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float scaled = grad[i] * s;
+      const float scaled = grad[i] * (s * unit);
       if constexpr (kGated) up_slope[i] *= value[i] * scaled, gate_slope[i] *= up[i], value[i] *= up[i];
       gate_slope[i] *= scaled;
       dots[i / 4] = fmaf(grad[i], value[i], dots[i / 4]);

@@ -126,10 +126,12 @@ class SlabDrain {
     for (int i = 0; i < 32; ++i) second_half_[i] = rounded(Slab::pair(1, i));
   }
 
+ protected:
+  Epilogue epilogue_;
+
  private:
   using Slab = typename Epilogue::Slab;
 
-  Epilogue epilogue_;
   const Slab slab_;
   const int first_row_;
   Patch patch_{};

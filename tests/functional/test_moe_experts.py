@@ -171,6 +171,18 @@ def test_sum_over_experts_is_rounded_once(device):
     assert (moe_experts(**layer) == 264).all()
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("gate", GATES[:3])
+def test_the_derivative_is_applied_before_the_gradient_is_rounded(gate):
+    """With a rounding before it too, the median row is off by 0.38%. A token's gradient may have any size."""
+    layer = make_layer("cuda", 2048, 512, 328, experts=8, top_k=4, gate=gate)
+    sizes = 2.0 ** torch.randint(-100, 100, (2048, 1), device="cuda")
+    grad = (torch.randn_like(layer["x"]) * sizes).bfloat16()
+    actual, expected = step(layer, grad)["x"].double(), expected_step(layer, grad)["x"]
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 3.6e-3 and errors.max() < 1e-2
+
+
 @pytest.mark.parametrize("name", ["x", "expert_weights", "w_gate", "w_up", "w_down", "up_bias", "down_bias"])
 def test_frozen_inputs(device, name):
     layer = make_layer(device, gate="separate", biased=True)
