@@ -10,7 +10,7 @@ namespace megablocks::fp8 {
 
 struct Reduction {
   static constexpr gemm::Form kForm = gemm::Form::kRowsKMajor;
-  static constexpr bool kHasFactors = true;
+  static constexpr bool kHasFactors = true, kMayHaveExtra = false;
   const gemm::Problem& problem;
   gemm::Shared shared;
   int warp;

@@ -86,15 +86,22 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
     Bias<T> tile_bias;
     if (biased) tile_bias.load(bias, problem.shape.n, tile);
     drain.begin(tile);
+    const int steps = Reduction::kMayHaveExtra ? problem.shape.base_steps : tile.steps;
     int step = 0;
     do {
       ptx::wait(shared.full(ring.slot()), ring.parity());
       reduction.add(accumulators, ring, tile, step, release_previous);
       if constexpr (kForm == Form::kWeightGrad) sums.add(shared, ring.slot(), step);
       ++ring;
-      drain.advance(tile.steps);
-    } while (++step < tile.steps);
+      drain.advance(steps);
+    } while (++step < steps);
     if constexpr (kForm == Form::kWeightGrad) sums.store();
+    if constexpr (Reduction::kMayHaveExtra) {
+      for (; step < tile.steps; ++step, ++ring) {
+        ptx::wait(shared.full(ring.slot()), ring.parity());
+        reduction.add_extra(accumulators, ring, release_previous);
+      }
+    }
 
     // The tensor cores idle from the wait to the next tile's first step, so whatever can come before it does.
     Tile done = tile;
@@ -141,7 +148,7 @@ __global__ __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1) void gr
     if (warp == 0) {
       if (ptx::cluster_rank() == 0) deal_tiles<kForm>(problem, shared);
     } else if (warp == 1) {
-      if (ptx::elect_one()) load_by_tma<kForm, Reduction::kHasFactors>(problem, shared);
+      if (ptx::elect_one()) load_by_tma<Reduction>(problem, shared);
     } else if (gathered) {
       load_by_gather<kForm>(problem, shared, warp - 2);
     }

@@ -33,8 +33,10 @@ __device__ void deal_tiles(const Problem& problem, Shared shared) {
 }
 
 // One thread. When the cluster shares B, each CTA fetches every other box for both.
-template <Form kForm, bool kHasFactors>
+template <class Reduction>
 __device__ void load_by_tma(const Problem& problem, Shared shared) {
+  constexpr Form kForm = Reduction::kForm;
+  constexpr bool kHasFactors = Reduction::kHasFactors, kMayHaveExtra = Reduction::kMayHaveExtra;
   const Shape& shape = problem.shape;
   const int rank = ptx::cluster_rank();
   Mailbox mailbox(shared);
@@ -86,7 +88,6 @@ __device__ void load_by_tma(const Problem& problem, Shared shared) {
       ++ring;
     };
     // In two loops, since this thread's instructions lie between a stage's release and its next load.
-    constexpr bool kMayHaveExtra = kForm != Form::kWeightGrad && !kHasFactors;
     int step = 0;
     for (; step < (kMayHaveExtra ? shape.base_steps : tile.steps); ++step) load_step(step, std::false_type{});
     for (; kMayHaveExtra && step < tile.steps; ++step) load_step(step, std::true_type{});
@@ -119,7 +120,8 @@ __device__ void load_by_gather(const Problem& problem, Shared shared, int box) {
     int row = begin + lane - (kNewRows ? tile.skip : 0);
     uint32_t low = source_of(row), high = source_of(row + 32);
     uint32_t sources[16];  // where this lane's lines start, in chunks
-    for (int step = 0; step < tile.steps; ++step, ++ring) {
+    const int steps = kNewRows ? tile.steps : problem.shape.base_steps;
+    for (int step = 0; step < steps; ++step, ++ring) {
       if (kNewRows || step == 0) {
         low *= gather.source.pitch, high *= gather.source.pitch;
 #pragma unroll
@@ -133,7 +135,7 @@ __device__ void load_by_gather(const Problem& problem, Shared shared, int box) {
 
       const uint32_t lines = shared.a(ring.slot(), box) + 128 * first_line;
       ptx::wait(shared.empty(ring.slot()), ring.parity() ^ 1);
-      if (rows > 0 && (kNewRows || step < problem.shape.base_steps)) {
+      if (rows > 0) {
         // Each address is made just before its copy, which spreads the copies over the step. With the addresses ready
         // beforehand they leave in one burst, and that stalls the tensor cores for a tenth of the time.
 #pragma unroll
@@ -142,6 +144,10 @@ __device__ void load_by_gather(const Problem& problem, Shared shared, int box) {
           ptx::cp_async(destination, gather.source.data + column + sources[i], (4 * i < edge) == kNewRows);
         }
       }
+      announce_previous();
+    }
+    for (int step = steps; step < tile.steps; ++step, ++ring) {  // an adapter's rows come by TMA
+      ptx::wait(shared.empty(ring.slot()), ring.parity() ^ 1);
       announce_previous();
     }
   }

@@ -1,4 +1,4 @@
-// A consumer warpgroup's sum over the steps of a tile, for 16-bit operands. fp8/reduction.cuh has the same members.
+// A consumer warpgroup's sum over the steps of a tile, for 16-bit operands. fp8/reduction.cuh has the other.
 #pragma once
 
 #include "grouped_gemm/pipeline.cuh"
@@ -9,7 +9,7 @@ namespace megablocks::gemm {
 // One stage: instructions that each go 32 bytes along a K-major line, or 16 lines down an MN-major box.
 template <class T, bool kMMajorA, bool kNMajorB, int kBoxes, int kInstructions = 4>
 __device__ __forceinline__ void multiply_boxes(float (&accumulators)[128], uint32_t a, uint32_t b, bool accumulate) {
-  const uint64_t first_a = ptx::matrix_descriptor(a, kBoxBytes), first_b = ptx::matrix_descriptor(b, kBoxBytes);
+  const uint32_t first_a = ptx::matrix_descriptor(a, kBoxBytes), first_b = ptx::matrix_descriptor(b, kBoxBytes);
   ptx::wgmma_begin();
 #pragma unroll
   for (int i = 0; i < kInstructions; ++i) {
@@ -32,7 +32,7 @@ __device__ __forceinline__ void multiply_stage(float (&accumulators)[128], uint3
 template <class T, Form kForm_>
 struct Reduction {
   static constexpr Form kForm = kForm_;
-  static constexpr bool kHasFactors = false;
+  static constexpr bool kHasFactors = false, kMayHaveExtra = kForm != Form::kWeightGrad;
   const Problem& problem;
   Shared shared;
   int warp;
@@ -41,16 +41,24 @@ struct Reduction {
   template <class Release>
   __device__ __forceinline__ void add(float (&accumulators)[128], Ring<kStages> ring, const Tile& tile, int step,
                                       Release&& release) const {
-    const uint32_t a = shared.a(ring.slot(), warp / 4), b = shared.b(ring.slot(), 0);
-    if (__builtin_expect(kForm == Form::kWeightGrad || step < problem.shape.base_steps, true)) {
-      multiply_stage<T, kForm>(accumulators, a, b, tile.boxes, step > 0);
-    } else if (problem.extra_n_major) {
-      add_extra<true>(accumulators, a, b);
-    } else {
-      add_extra<false>(accumulators, a, b);
-    }
+    multiply_stage<T, kForm>(accumulators, shared.a(ring.slot(), warp / 4), shared.b(ring.slot(), 0), tile.boxes,
+                             step > 0);
     ptx::wgmma_wait<1>();
     if (step > 0) release();
+  }
+
+  // The same for one of an adapter's steps. Boxes that were not loaded only spoil columns that are not stored.
+  template <class Release>
+  __device__ __forceinline__ void add_extra(float (&accumulators)[128], Ring<kStages> ring, Release&& release) const {
+    const uint32_t a = shared.a(ring.slot(), warp / 4), b = shared.b(ring.slot(), 0);
+    const auto multiply = [&](auto n_major) {
+      if (problem.extra_shallow) multiply_boxes<T, false, n_major, kBoxesB, 1>(accumulators, a, b, true);
+      else multiply_boxes<T, false, n_major, kBoxesB>(accumulators, a, b, true);
+    };
+    if (problem.extra_n_major) multiply(std::true_type{});
+    else multiply(std::false_type{});
+    ptx::wgmma_wait<1>();
+    release();
   }
 
   // Waits for the last step.
@@ -60,13 +68,6 @@ struct Reduction {
     ptx::wgmma_wait<0>();
     ptx::pin(accumulators);
     release();
-  }
-
-  // Boxes that were not loaded only spoil columns that are not stored.
-  template <bool kNMajorB>
-  __device__ __forceinline__ void add_extra(float (&accumulators)[128], uint32_t a, uint32_t b) const {
-    if (problem.extra_shallow) multiply_boxes<T, false, kNMajorB, kBoxesB, 1>(accumulators, a, b, true);
-    else multiply_boxes<T, false, kNMajorB, kBoxesB>(accumulators, a, b, true);
   }
 };
 
