@@ -2,7 +2,8 @@
 
     python -m scripts.chart training.json --output training.svg
 
-A shape that several files have is drawn from the last alone, since times compare only within one run.
+The times are those from CUDA graphs, where a run has them. A shape that several files have is drawn from the last
+alone, since times compare only within one run.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ def chart(reports: Sequence[dict[str, Any]]) -> str:
     series = [name for name in SERIES if any(name in run["contenders"] for run in runs)]
     if not series:
         raise ValueError(f"expected results for one of {', '.join(SERIES)}")
-    highest = max(result["flops"] for run in runs for result in run["contenders"].values()) / 1e12
+    highest = max(rate for run in runs for rate in _rates(run).values())
     step = next(n * 10**power for power in range(-3, 9) for n in (1, 2, 5) if highest <= 5 * n * 10**power)
     ticks = [step * index for index in range(math.ceil(highest / step) + 1)]
     scale, slot = (BOTTOM - TOP) / ticks[-1], (RIGHT - LEFT) / len(runs)
@@ -71,6 +72,14 @@ def chart(reports: Sequence[dict[str, Any]]) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
+def _rates(run: Run) -> dict[str, float]:
+    """Each contender's TFLOP/s."""
+    return {
+        name: each["flops"] / 1e12 * (each["seconds"] / each["graph_seconds"] if "graph_seconds" in each else 1)
+        for name, each in run["contenders"].items()
+    }
+
+
 def _legend(series: Sequence[str], bound: bool) -> Iterator[str]:
     x, y = 20.0, 76
     for label, colour in (*map(SERIES.__getitem__, series), *([("dense bound (cuBLAS)", "")] if bound else [])):
@@ -83,7 +92,7 @@ def _legend(series: Sequence[str], bound: bool) -> Iterator[str]:
 
 
 def _group(run: Run, centre: float, bar: float, scale: float) -> Iterator[str]:
-    rates = {name: result["flops"] / 1e12 for name, result in run["contenders"].items()}
+    rates = _rates(run)
     names = [name for name in SERIES if name in rates]
     left = centre - bar * len(names) / 2
     if "bound" in rates:

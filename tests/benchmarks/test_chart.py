@@ -30,3 +30,10 @@ def test_bars_are_to_scale_and_a_shape_comes_from_its_last_report():
 def test_nothing_to_draw():
     with pytest.raises(ValueError, match="expected results"):
         chart([report(a={"bound": 400})])
+
+
+def test_times_from_graphs_are_preferred():
+    drawn = report(a={"ours": 100, "sonicmoe": 100})
+    drawn["runs"][0]["contenders"]["sonicmoe"].update(seconds=3, graph_seconds=2)
+    (ours,), (peer,) = (heights(chart([drawn]), name) for name in ("ours", "sonicmoe"))
+    assert peer / ours == pytest.approx(1.5, rel=0.01)
