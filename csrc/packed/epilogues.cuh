@@ -21,8 +21,7 @@ struct Results {
 template <bool kFlipped>
 class Epilogue {
  public:
-  // What a row needs from global memory in backward. It is loaded a chunk ahead. Forward loads nothing so early, or it
-  // would also wait for the next tile's scales.
+  // What a row needs from global memory. It is loaded a chunk ahead.
   struct Loaded {
     float weight = 1.f;
     uint4 preact[2][2] = {};  // for `a` and for `b`
@@ -39,7 +38,7 @@ class Epilogue {
 
   __device__ __forceinline__ Loaded load(int m) const {
     Loaded loaded;
-    if (kFlipped && r_.row_weights) loaded.weight = r_.row_weights[m];
+    if (r_.row_weights) loaded.weight = r_.row_weights[m];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (!kFlipped || r_.plain) break;
@@ -52,10 +51,7 @@ class Epilogue {
   // Called by whole warps.
   __device__ __forceinline__ void store(bool real, int m, uint4 a, uint4 b, const Loaded& loaded) const {
     if (r_.plain) {
-      if (r_.row_weights && real) {
-        const float weight = kFlipped ? loaded.weight : r_.row_weights[m];
-        a = times(a, weight), b = times(b, weight);
-      }
+      if (r_.row_weights) a = times(a, loaded.weight), b = times(b, loaded.weight);
       store_both(real, r_.out, m, a, b);
     } else if constexpr (kFlipped) {
       differentiate(real, m, a, b, loaded);
