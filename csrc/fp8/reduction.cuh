@@ -1,7 +1,7 @@
 // The sum over a tile's steps where both operands are FP8, and each step has scales of its own.
 //
 // There are no registers for a second accumulator. So the one is kept in units of the current step's scales, and is
-// multiplied after each step by the factors of factors.h, while the other warpgroup has the tensor cores.
+// multiplied after each step by the factors of factors.h.
 #pragma once
 
 #include "grouped_gemm/reduction.cuh"
