@@ -11,10 +11,12 @@ namespace megablocks::fp8 {
 
 // The largest magnitude, as a float's bits. As integers these order like the floats, with NaN above all.
 __device__ __forceinline__ uint32_t largest_of(uint4 v) {
-  constexpr uint32_t kMagnitudes = 0x7fff7fff;
-  const uint32_t both = __vmaxu2(__vmaxu2(v.x & kMagnitudes, v.y & kMagnitudes),
-                                 __vmaxu2(v.z & kMagnitudes, v.w & kMagnitudes));
-  return max(both << 16, both & 0xffff0000);
+  const auto larger = [](uint32_t a, uint32_t b) {  // but for their signs
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  };
+  const uint32_t both = larger(larger(v.x, v.y), larger(v.z, v.w));
+  return larger(both, both << 16) & 0x7fff0000;
 }
 
 // A block that is not finite has a code that is NaN, whatever its scale.
@@ -27,13 +29,16 @@ struct Scale {
   }
 
   __device__ __forceinline__ uint2 codes(uint4 vector) const {
-    const auto two = [&](uint32_t pair) {
-      const float2 v = gemm::widen_pair<bfloat16>(pair);
-      uint16_t both;
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(v.y * inverse), "f"(v.x * inverse));
-      return uint32_t{both};
+    const auto four = [&](uint32_t first, uint32_t second) {
+      const float2 low = gemm::widen_pair<bfloat16>(first), high = gemm::widen_pair<bfloat16>(second);
+      uint32_t word;
+      asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+          "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
+          : "=r"(word)
+          : "f"(low.x * inverse), "f"(low.y * inverse), "f"(high.x * inverse), "f"(high.y * inverse));
+      return word;
     };
-    return {__byte_perm(two(vector.x), two(vector.y), 0x5410), __byte_perm(two(vector.z), two(vector.w), 0x5410)};
+    return {four(vector.x, vector.y), four(vector.z, vector.w)};
   }
 };
 
@@ -48,11 +53,12 @@ struct RowWriter {
 
   // Called by a whole warp. Each 16 lanes have the vectors of one block, in order.
   __device__ __forceinline__ void store(bool real, uint32_t row, uint32_t chunk, uint4 vector) const {
-    uint32_t largest = real ? largest_of(vector) : 0;
-#pragma unroll
-    for (int distance = 1; distance < 16; distance *= 2)
-      largest = max(largest, __shfl_xor_sync(~0u, largest, distance));
-    const Scale scale(largest);
+    // Two reductions of the whole warp run side by side, where four shuffles would each wait for the last.
+    const bool upper = threadIdx.x & 16;
+    const uint32_t largest = largest_of(vector);
+    const uint32_t of_lower = __reduce_max_sync(kFullWarp, largest * (real && !upper)),
+                   of_upper = __reduce_max_sync(kFullWarp, largest * (real && upper));
+    const Scale scale(upper ? of_upper : of_lower);
     gemm::store_if(real, codes.half_at(row, chunk), scale.codes(vector));
     gemm::store_if(real && chunk % 16 == 0, scales + (row * blocks + chunk / 16), scale.value);
   }

@@ -37,36 +37,36 @@ struct ActivateParams {
   Activation activation;
 };
 
-// A lane has the gate and the up of eight features; or without a gate, eight features of each of two blocks.
+// 16 lanes take a row. A lane has the gate and the up of eight features; or without a gate, eight features of each of
+// two blocks. A slice should not outlast a step, so two rows take two: to activate and to cast, or one for each block.
 template <Gate kGate>
 struct Activate {
   using Params = ActivateParams;
   using Slab = WideSlab;
-  static constexpr int kSlices = 4;  // of 2 rows; 16 lanes take a row
+  static constexpr int kSlices = 8;
   static constexpr bool kTakesBias = true;
   static constexpr bool kGated = kGate != Gate::kNone, kInterleaved = kGate == Gate::kInterleaved;
   const Params& p;
+  uint4 activated{};
 
   __device__ void open(const gemm::Patch&) {}
 
-  __device__ void run(const gemm::Patch& patch, const Slab& slab, unsigned slice) const {
-    const unsigned lane = threadIdx.x % 16, row = 2 * slice + threadIdx.x / 16 % 2;
-    const unsigned first = kInterleaved ? 2 * lane : kGated ? lane + lane / 8 * 8 : lane;
-    uint4 a = ptx::load_shared16(slab.at(row % 8, first));
-    uint4 b = ptx::load_shared16(slab.at(row % 8, first + (kInterleaved ? 1 : kGated ? 8 : 16)));
+  __device__ void run(const gemm::Patch& patch, const Slab& slab, unsigned slice) {
+    const bool second = slice % 2;
+    const unsigned lane = threadIdx.x % 16 + (kGated ? 0 : 16 * second), row = slice - second + threadIdx.x / 16 % 2;
     const int m = patch.m + row, chunk = patch.block * (kGated ? 16 : 32) + lane;
-    const bool real_a = int(row) < patch.rows && chunk < p.chunks, real_b = real_a && (kGated || chunk + 16 < p.chunks);
-    if (p.preact.data) {
+    const bool real = int(row) < patch.rows && chunk < p.chunks;
+    if (!kGated || !second) {
+      const unsigned first = kInterleaved ? 2 * lane : kGated ? lane + lane / 8 * 8 : lane;
+      uint4 a = ptx::load_shared16(slab.at(row % 8, first)), b{};
+      if constexpr (kGated) b = ptx::load_shared16(slab.at(row % 8, first + (kInterleaved ? 1 : 8)));
       uint4* const kept = p.preact.at(m, chunk << kInterleaved);
-      gemm::store_if(real_a, kept, a);
-      gemm::store_if(real_b, kept + (kInterleaved ? 1 : kGated ? p.chunks : 16), b);
+      gemm::store_if(real && p.preact.data, kept, a);
+      gemm::store_if(kGated && real && p.preact.data, kept + (kInterleaved ? 1 : p.chunks), b);
+      if constexpr (kInterleaved) gemm::deinterleave(a, b);
+      activated = gemm::activate_vector<bfloat16, kGated>(p.activation, a, b);
     }
-    if constexpr (kInterleaved) gemm::deinterleave(a, b);
-#pragma unroll 1
-    for (int i = 0; i < (kGated ? 1 : 2); ++i) {
-      const uint4 activated = gemm::activate_vector<bfloat16, kGated>(p.activation, i ? b : a, b);
-      p.activated.store(i ? real_b : real_a, m, chunk + 16 * i, activated);
-    }
+    if (!kGated || second) p.activated.store(real, m, chunk, activated);
   }
 };
 

@@ -9,7 +9,7 @@ namespace megablocks::gemm {
 // One stage: instructions that each go 32 bytes along a K-major line, or 16 lines down an MN-major box.
 template <class T, bool kMMajorA, bool kNMajorB, int kBoxes, int kInstructions = 4>
 __device__ __forceinline__ void multiply_boxes(float (&accumulators)[128], uint32_t a, uint32_t b, bool accumulate) {
-  const uint64_t first_a = ptx::matrix_descriptor(a, kBoxBytes), first_b = ptx::matrix_descriptor(b, kBoxBytes);
+  const uint32_t first_a = ptx::matrix_descriptor(a, kBoxBytes), first_b = ptx::matrix_descriptor(b, kBoxBytes);
   ptx::wgmma_begin();
 #pragma unroll
   for (int i = 0; i < kInstructions; ++i) {

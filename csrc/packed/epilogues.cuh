@@ -21,7 +21,8 @@ struct Results {
 template <bool kFlipped>
 class Epilogue {
  public:
-  // What a row needs from global memory. It is loaded a chunk ahead.
+  // What a row needs from global memory in backward. It is loaded a chunk ahead. Forward loads nothing so early, or it
+  // would also wait for the next tile's scales.
   struct Loaded {
     float weight = 1.f;
     uint4 preact[2][2] = {};  // for `a` and for `b`
@@ -38,7 +39,7 @@ class Epilogue {
 
   __device__ __forceinline__ Loaded load(int m) const {
     Loaded loaded;
-    if (r_.row_weights) loaded.weight = r_.row_weights[m];
+    if (kFlipped && r_.row_weights) loaded.weight = r_.row_weights[m];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (!kFlipped || r_.plain) break;
@@ -51,7 +52,10 @@ class Epilogue {
   // Called by whole warps.
   __device__ __forceinline__ void store(bool real, int m, uint4 a, uint4 b, const Loaded& loaded) const {
     if (r_.plain) {
-      if (r_.row_weights) a = times(a, loaded.weight), b = times(b, loaded.weight);
+      if (r_.row_weights && real) {
+        const float weight = kFlipped ? loaded.weight : r_.row_weights[m];
+        a = times(a, weight), b = times(b, weight);
+      }
       store_both(real, r_.out, m, a, b);
     } else if constexpr (kFlipped) {
       differentiate(real, m, a, b, loaded);

@@ -9,26 +9,29 @@
 
 namespace megablocks::packed {
 
-inline constexpr int kGatherThreads = 256;
+inline constexpr int kGatherThreads = 256, kRowsInFlight = 4, kGatherRows = kRowsInFlight * kGatherThreads / kWarpSize;
+inline constexpr int kGatherChunks = 2 * kWarpSize;
 
-// A warp copies a row. `sources` may be null.
+// A row of the grid copies 1 KB of every row, so that L2 serves a token's other K - 1 uses. `sources` may be null.
 __global__ void __launch_bounds__(kGatherThreads)
     gather_rows(gemm::Matrix from, const int* sources, const int* live_rows, gemm::Matrix to, bool shuffle) {
-  constexpr int kInFlight = 8;
-  const int row = blockIdx.x * (kGatherThreads / kWarpSize) + threadIdx.x / kWarpSize;
+  const int first = blockIdx.x * kGatherRows + threadIdx.x / kWarpSize * kRowsInFlight;
   wait_for_previous_kernel();
   allow_next_kernel();
-  if (row >= *live_rows) return;
-  const int source = sources ? sources[row] : row;
-  for (uint32_t start = 0; start < to.pitch; start += kInFlight * kWarpSize) {
-    const uint32_t first = start + threadIdx.x % kWarpSize;
-    uint4 vectors[kInFlight];
+  const int rows = *live_rows;
+  if (first >= rows) return;
+  for (uint32_t start = blockIdx.y * kGatherChunks; start < to.pitch; start += gridDim.y * kGatherChunks) {
+    const auto chunk_of = [&](int i) { return start + i % 2 * kWarpSize + threadIdx.x % kWarpSize; };
+    uint4 vectors[2 * kRowsInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) vectors[i] = *from.at(source, min(first + i * kWarpSize, to.pitch - 1));
+    for (int i = 0; i < 2 * kRowsInFlight; ++i) {
+      const int row = min(first + i / 2, rows - 1);
+      vectors[i] = *from.at(sources ? sources[row] : row, min(chunk_of(i), to.pitch - 1));
+    }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
+    for (int i = 0; i < 2 * kRowsInFlight; ++i) {
       if (shuffle) vectors[i] = shuffle_block(vectors[i]);
-      if (first + i * kWarpSize < to.pitch) __stcs(to.at(row, first + i * kWarpSize), vectors[i]);
+      if (first + i / 2 < rows && chunk_of(i) < to.pitch) __stcs(to.at(first + i / 2, chunk_of(i)), vectors[i]);
     }
   }
 }

@@ -223,8 +223,7 @@ __global__ __launch_bounds__(kThreads, 1) void packed_gemm_kernel(const __grid_c
   }
   if (warp == 1 && lane() < 3) ptx::prefetch_tensor_map(lane() < 2 ? problem.maps + lane() : &problem.x);
   __syncthreads();
-  wait_for_previous_kernel();
-  allow_next_kernel();
+  if (warp > 0 || !problem.follows_rows) wait_for_previous_kernel(), allow_next_kernel();
 
   if (warp < 4) {
     ptx::shrink_registers<kProducerRegisters>();

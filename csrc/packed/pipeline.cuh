@@ -39,6 +39,7 @@ struct Problem {
   bool paired;        // a strip is 32 outputs of each part. Otherwise the parts are joined along their inputs
   int strips, width;  // in all, and in a tile
   Groups groups;
+  bool follows_rows;  // the kernel before is ours, has waited for all before it, and writes neither groups nor weights
   const bfloat16* bias;
 
   // The extra steps.

@@ -43,7 +43,8 @@ void multiply(const Product& product, const Weights& weights, bool paired, const
   const Scratch gathered(copy ? 2 * groups.rows * x.columns : 0);
   const Rows rows = copy ? Rows{gathered.data(), groups.rows, x.columns, x.columns} : x;
   if (copy) {
-    const unsigned blocks = ceil_div(groups.rows, kGatherThreads / kWarpSize);
+    const unsigned slices = std::min<int64_t>(ceil_div(x.columns / 8, kGatherChunks), 64);
+    const dim3 blocks(ceil_div(groups.rows, kGatherRows), slices);
     launch(gather_rows, {blocks, kGatherThreads, 0, stream, Start::kEarly}, gemm::matrix_of(x), x.gather,
            groups.offsets + groups.experts, gemm::matrix_of(rows), shuffle);
   }
@@ -60,6 +61,7 @@ void multiply(const Product& product, const Weights& weights, bool paired, const
                         strips,
                         width_for(groups, strips),
                         groups,
+                        copy || x.shuffled,
                         static_cast<const bfloat16*>(projection.bias),
                         int(extra.rows.columns),
                         static_cast<const uint16_t*>(factor.values),

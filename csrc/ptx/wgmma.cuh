@@ -39,10 +39,12 @@ __device__ __forceinline__ void pin(float (&d)[128]) {
 
 // Describes rows of 128 bytes under the 128-byte swizzle, in groups of 8 rows that lie 1,024 bytes apart.
 // An MN-major operand continues, after 64 columns, `next_columns` bytes further on.
-__device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t next_columns) {
-  constexpr uint64_t kSwizzle128 = 1ull << 62, kGroupStride = uint64_t{1024 >> 4} << 32;
-  return kSwizzle128 | kGroupStride | ((address & 0x3ffff) >> 4 | next_columns >> 4 << 16);
+//
+// This is the low word. The high one never changes, and is added last, so that moving on takes one 32-bit addition.
+__device__ __forceinline__ uint32_t matrix_descriptor(uint32_t address, uint32_t next_columns) {
+  return (address & 0x3ffff) >> 4 | next_columns >> 4 << 16;
 }
+#define MB_DESCRIPTOR(NAME, LOW) ".reg .b64 " NAME ";\nmov.b64 " NAME ", {" LOW ", 0x40000040};\n"
 
 // clang-format off
 #define MB_D32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
@@ -59,9 +61,10 @@ __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t
 // Every width binds all 128 accumulators, so that the other operands keep their numbers.
 #define MB_WGMMA_TYPED(N, D, KIND, MAJORS)                                                             \
   asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %130, 0;\n"                                           \
-               "wgmma.mma_async.sync.aligned.m64n" #N KIND " {" D "}, %128, %129, p, 1, 1" MAJORS ";\n}" \
+               MB_DESCRIPTOR("a", "%128") MB_DESCRIPTOR("b", "%129")                                   \
+               "wgmma.mma_async.sync.aligned.m64n" #N KIND " {" D "}, a, b, p, 1, 1" MAJORS ";\n}"     \
                : MB_BIND64(0), MB_BIND64(64)                                                           \
-               : "l"(a), "l"(b), "r"(uint32_t{accumulate}), "n"(int{kMMajorA}), "n"(int{kNMajorB}))
+               : "r"(a), "r"(b), "r"(uint32_t{accumulate}), "n"(int{kMMajorA}), "n"(int{kNMajorB}))
 #define MB_WGMMA(N, D)                                                                                 \
   if constexpr (kColumns == N) {                                                                       \
     if constexpr (std::is_same_v<T, __half>) MB_WGMMA_TYPED(N, D, "k16.f32.f16.f16", ", %131, %132");  \
@@ -72,7 +75,7 @@ __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t
 
 // d[4j + 2h + c] is row 16 * warp + lane / 4 + 8h and column 8j + 2 * (lane % 4) + c.
 template <class T, int kColumns, bool kMMajorA, bool kNMajorB>
-__device__ __forceinline__ void wgmma(float (&d)[128], uint64_t a, uint64_t b, bool accumulate) {
+__device__ __forceinline__ void wgmma(float (&d)[128], uint32_t a, uint32_t b, bool accumulate) {
   static_assert(kColumns % 64 == 0 && kColumns <= 256 && (sizeof(T) == 2 || !(kMMajorA || kNMajorB)));
   MB_WGMMA(64, MB_D32);
   MB_WGMMA(128, MB_D64);

@@ -18,14 +18,14 @@ namespace megablocks::ptx {
 // Every width binds all 96 accumulators, so that the other operands keep their numbers.
 #define MB_RS(N)                                                                                 \
   if constexpr (kColumns == N)                                                                   \
-  asm volatile("{\n.reg .b64 b;\nmov.b64 b, {%100, 0x40000040};\n"                               \
+  asm volatile("{\n" MB_DESCRIPTOR("b", "%100")                                                  \
                "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" MB_RS##N "},"        \
                " {%96, %97, %98, %99}, b, 1, 1, 1, 0;\n}"                                        \
                : MB_RS_BIND48(0), MB_RS_BIND48(48)                                               \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b))
 // clang-format on
 
-// d += a * b in bfloat16, with `a` in registers as `mma` takes it, and `b` K-major. `b` is the low word of its
+// d += a * b in bfloat16, with `a` in registers as `mma` takes it, and `b` K-major. `b` is its
 // `matrix_descriptor`, which is its address over 16. `d` is laid out as in `wgmma`.
 template <int kColumns>
 __device__ __forceinline__ void wgmma_from_registers(float (&d)[96], uint4 a, uint32_t b) {
