@@ -10,7 +10,8 @@ struct Gated {
   template <class T>
   using Forward = SlabDrain<T, Activate<T, kGate>>;
   template <class T>
-  using Backward = ScaledDrain<T, kGate>;
+  using Backward =
+      std::conditional_t<std::is_same_v<T, bfloat16>, ScaledDrain<kGate>, SlabDrain<T, ActivationGrad<T, kGate>>>;
 };
 
 }  // namespace

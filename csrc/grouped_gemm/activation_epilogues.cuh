@@ -73,17 +73,18 @@ struct ActivationGradParams {
 //
 // A lane has eight features. They are neighbours, so that `a` and `b` are their gate and their up; but under an
 // interleaved gate they are two quads 64 apart, and each quad's gate and up fill one vector.
-template <class T, Gate kGate, class InSlab, class Params_ = ActivationGradParams>
+template <class T, Gate kGate, class InSlab = T, class Params_ = ActivationGradParams>
 struct ActivationGrad {
   using Params = Params_;
   using Slab = RowSlab;
   static constexpr int kSlices = 8;  // of 2 rows; 16 lanes take a row
   static constexpr bool kTakesBias = false;
   static constexpr bool kGated = kGate != Gate::kNone, kInterleaved = kGate == Gate::kInterleaved;
+  static constexpr bool kScaled = !std::is_same_v<T, InSlab>;  // see scaled_drain.cuh
   const Params& p;
   uint4 next_a{}, next_b{};  // loaded a whole slice ahead: beside the operands' traffic even L2 takes 1,000 cycles
   float weights = 1.f;       // lane l has row l % 16's ...
-  float units = 1.f;         // ... and what that row of the slab is to be multiplied by
+  float units = 1.f;         // ... and if kScaled, what that row of the slab is to be multiplied by
 
   struct Place {
     int m, a, b;  // the row, and the chunks of the two vectors in it
@@ -114,7 +115,7 @@ struct ActivationGrad {
 
   __device__ void run(const Patch& patch, const Slab& slab, unsigned slice) {
     const unsigned lane = threadIdx.x % 16, row = row_of(slice);
-    const float weight = __shfl_sync(~0u, weights, row), unit = __shfl_sync(~0u, units, row);
+    const float weight = __shfl_sync(~0u, weights, row), unit = kScaled ? __shfl_sync(~0u, units, row) : 1.f;
     uint4 tile, a = next_a, b = next_b;
     if constexpr (kInterleaved) {
       const uint2 low = ptx::load_shared8(slab.at(row, lane / 2) + 8 * (lane % 2));

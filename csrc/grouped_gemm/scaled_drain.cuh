@@ -1,4 +1,4 @@
-// The drain of the pre-activation's gradient, whose tile is not a result and so need not be rounded like one.
+// The drain of a bfloat16 pre-activation's gradient, whose tile is not a result and so need not be rounded like one.
 //
 // It passes through the slab as float16, which has three more bits than bfloat16. So that it fits that range, each row
 // is in units of a power of two of its own.
@@ -8,9 +8,9 @@
 
 namespace megablocks::gemm {
 
-template <class T, Gate kGate>
-class ScaledDrain : public SlabDrain<__half, ActivationGrad<T, kGate, __half>> {
-  using Base = SlabDrain<__half, ActivationGrad<T, kGate, __half>>;
+template <Gate kGate>
+class ScaledDrain : public SlabDrain<__half, ActivationGrad<__nv_bfloat16, kGate, __half>> {
+  using Base = SlabDrain<__half, ActivationGrad<__nv_bfloat16, kGate, __half>>;
 
  public:
   using Base::Base;

@@ -130,9 +130,13 @@ __device__ __forceinline__ uint4 unpack_strided(uint32_t word, typename Codec::F
           Codec::pair(word >> 8 & 0x000f000f, f), Codec::template pair<4>(word >> 8 & 0x00f000f0, f)};
 }
 
-// Eight 16-bit values, in that order.
+// Eight 16-bit values into that order, and back.
 __device__ __forceinline__ uint4 to_strided(uint4 v) {
   return {permute(v.x, v.z, 0x5410), permute(v.x, v.z, 0x7632), permute(v.y, v.w, 0x5410), permute(v.y, v.w, 0x7632)};
+}
+
+__device__ __forceinline__ uint4 from_strided(uint4 v) {
+  return {permute(v.x, v.y, 0x5410), permute(v.z, v.w, 0x5410), permute(v.x, v.y, 0x7632), permute(v.z, v.w, 0x7632)};
 }
 
 }  // namespace megablocks

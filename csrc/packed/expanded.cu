@@ -25,8 +25,7 @@ __device__ __forceinline__ uint4 unpack(Codes<kFormat> codes, ScaleType type, ui
     const auto pair = [&](int i) { return Codec::pair(codes, 2 * i, 2 * i + 1, factors); };
     v = {pair(0), pair(1), pair(2), pair(3)};
   } else {
-    const auto [x, y, z, w] = unpack_strided<Codec>(codes, factors);
-    v = {permute(x, y, 0x5410), permute(z, w, 0x5410), permute(x, y, 0x7632), permute(z, w, 0x7632)};
+    v = from_strided(unpack_strided<Codec>(codes, factors));
   }
   const Pair shortfall = __float2bfloat162_rn(Codec::kShortfall);
   const auto whole = [&](uint32_t pair) { return as_bits(__hmul2(as_pair(pair), shortfall)); };
