@@ -34,6 +34,15 @@ def assert_rows_close(actual, expected, tolerance=None, name="result"):
     )
 
 
+def launches(function):
+    """The names of the kernels of a second call."""
+    function()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
 def skip_interpreted(device, when=True):
     """Skips a case that Triton's interpreter cannot run: bfloat16 arithmetic, or anything large."""
     if when and device.type == "cpu" and dispatch._forced == "triton":

@@ -11,8 +11,9 @@ from megablocks.backend.operands import Adapter, Layer, Projection, Routing
 from megablocks.functional import AccumulatedWeight, FP8Weight, INT4Weight, MXFP4Weight, grouped_experts, moe_experts
 from megablocks.functional._activations import describe
 from megablocks.layers import moe
+from tests.checks import launches
 from tests.functional.experts_layer import make_layer, step
-from tests.functional.test_grouped_experts import sorted_layer
+from tests.functional.sorted_layer import sorted_layer
 
 pytestmark = pytest.mark.skipif(not dispatch.has_compiled_library(), reason="needs the compiled library")
 E, K, H, F = 16, 2, 128, 64
@@ -141,14 +142,6 @@ def test_a_format_without_kernels_is_declined(monkeypatch):
     monkeypatch.setattr(INT4Weight, "format", 9)
     monkeypatch.setitem(FORMATS, 9, INT4Weight)
     assert choose(**weights) == "none: no kernel reads this format"
-
-
-def launches(function):
-    function()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        function()
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 from benchmarks._formula import routed_experts
 from megablocks.functional import ClampedSwiGLU, moe_experts
 from tests.checks import TOLERANCE, dirty_memory
-from tests.expert_checks import assert_located
+from tests.expert_checks import assert_located, assert_same_bits
 
 
 def make_layer(
@@ -82,6 +82,11 @@ def compare(results, expected, tolerance=None, whole_experts=False):
             actual, wanted = actual.flatten(1), wanted.flatten(1)
         bound = tolerance or max(TOLERANCE[actual.dtype], TOLERANCE[results["out"].dtype])
         assert_located(actual, wanted, name if name == "out" else f"gradient of {name}", bound)
+
+
+def assert_same_results(actual, expected):
+    for name, result in expected.items():
+        assert_same_bits(actual[name], result, name)
 
 
 def check(layer, grad=None, **options):

@@ -23,7 +23,7 @@ from tests.functional.adapted_layer import (
 )
 from tests.functional.experts_layer import compare, formula, make_layer, step
 from tests.functional.packed_layer import FORMATS, WEIGHTS, first_tokens
-from tests.functional.test_grouped_experts import sorted_formula, sorted_layer
+from tests.functional.sorted_layer import sorted_formula, sorted_layer
 
 
 def ragged_layer(device, tokens=300, **options):

@@ -13,9 +13,9 @@ from megablocks.functional import LoRAWeight, moe_experts, quantize_int4, set_ba
 from tests.checks import assert_rows_close
 from tests.expert_checks import assert_same_bits
 from tests.functional.adapted_layer import adapted, each_base, factors, frozen_base, over
-from tests.functional.experts_layer import make_layer, step
+from tests.functional.experts_layer import assert_same_results, make_layer, step
 from tests.functional.packed_layer import first_tokens
-from tests.functional.test_moe_experts_runtime import RecordOperators, assert_same_results
+from tests.functional.test_moe_experts_runtime import RecordOperators
 
 
 def adapted_layer(device, base="dense", rank=12, hidden=128, features=64, **options):

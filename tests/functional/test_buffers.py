@@ -12,7 +12,7 @@ from megablocks.functional import AccumulatedWeight, grouped_experts, moe_expert
 from tests.checks import assert_rows_close, dirty_memory
 from tests.expert_checks import assert_same_bits, column_major
 from tests.functional.experts_layer import expected_step, make_layer, step
-from tests.functional.test_grouped_experts import sorted_layer
+from tests.functional.sorted_layer import sorted_layer
 
 WEIGHTS = ("w_gate", "w_up", "w_down")
 fused_or_not = pytest.mark.parametrize("activation", ["silu", torch.sin], ids=["fused", "callable"])

@@ -4,13 +4,11 @@ import pytest
 import torch
 
 from megablocks.functional import dequantize_mxfp4, grouped_experts, moe_experts, quantize_mxfp4
-from tests.backend.test_choose import launches
-from tests.checks import dirty_memory
+from tests.checks import dirty_memory, launches
 from tests.functional.adapted_layer import adapted, check_adapted, factors, frozen_base, over
-from tests.functional.experts_layer import make_layer, step
+from tests.functional.experts_layer import assert_same_results, make_layer, step
 from tests.functional.packed_layer import FORMATS, WEIGHTS, check_packed, pack, packed_layer
-from tests.functional.test_grouped_experts import sorted_layer
-from tests.functional.test_moe_experts_runtime import assert_same_results
+from tests.functional.sorted_layer import sorted_layer
 
 pytestmark = pytest.mark.hopper
 TOKENS = 3000

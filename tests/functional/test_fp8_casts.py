@@ -8,10 +8,9 @@ from megablocks.backend.casts import cast_bytes
 from megablocks.functional import AccumulatedWeight, LoRAWeight, _kept_casts, dequantize_fp8, moe_experts, quantize_fp8
 from tests.checks import dirty_memory
 from tests.expert_checks import assert_located, assert_same_bits, column_major
-from tests.functional.experts_layer import make_layer, step
+from tests.functional.experts_layer import assert_same_results, make_layer, step
 from tests.functional.fp8_recipe import E4M3, round_trip
 from tests.functional.packed_layer import WEIGHTS
-from tests.functional.test_moe_experts_runtime import assert_same_results
 
 
 def with_casts(layer):

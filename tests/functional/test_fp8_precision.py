@@ -15,11 +15,10 @@ from megablocks import functional
 from megablocks.functional import ClampedSwiGLU, grouped_experts, moe_experts
 from tests.checks import dirty_memory, row_errors
 from tests.expert_checks import assert_located, assert_same_bits, column_major
-from tests.functional.experts_layer import compare, expected_step, make_layer, step
+from tests.functional.experts_layer import assert_same_results, compare, expected_step, make_layer, step
 from tests.functional.fp8_recipe import recipe
 from tests.functional.packed_layer import FORMATS, PACKED_TOLERANCE, SCHEMES, WEIGHTS, first_tokens, pack, packed_layer
 from tests.functional.test_fp8_casts import cast_once
-from tests.functional.test_moe_experts_runtime import assert_same_results
 from tests.functional.test_packed_experts import far_past_the_limit, held_bytes
 
 in_fp8 = functools.partial(moe_experts, precision="fp8")

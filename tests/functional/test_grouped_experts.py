@@ -8,25 +8,8 @@ from hypothesis import strategies as st
 from megablocks.functional import ClampedSwiGLU, dequantize_mxfp4, grouped_experts, quantize_mxfp4
 from tests.checks import assert_rows_close, dirty_memory
 from tests.expert_checks import assert_same_bits, column_major
-from tests.functional.experts_layer import compare, formula, make_layer, step
-
-COUNTS = [40, 0, 131, 7]
-
-
-def sorted_layer(device, counts=COUNTS, spare=5, weighted=True, dtype=torch.float16, **options):
-    """The spare rows are NaN."""
-    used = sum(counts)
-    layer = make_layer(device, used + spare, experts=len(counts), top_k=1, dtype=dtype, **options)
-    rows, weights, _ = layer.pop("x"), layer.pop("expert_weights")[:, 0], layer.pop("expert_ids")
-    rows[used:] = weights[used:] = torch.nan
-    layer.update(rows=rows, counts=torch.tensor(counts, device=device))
-    return {**layer, "row_weights": weights} if weighted else layer
-
-
-def sorted_formula(rows, counts, row_weights=None, **layer):
-    ids = torch.bucketize(torch.arange(len(rows)), counts.cpu().long().cumsum(0), right=True).to(rows.device)
-    weights = rows.new_ones(len(rows)) if row_weights is None else row_weights
-    return formula(rows, ids[:, None], weights[:, None], **layer)
+from tests.functional.experts_layer import compare, step
+from tests.functional.sorted_layer import COUNTS, sorted_formula, sorted_layer
 
 
 def check(layer, function=grouped_experts, trained=None):

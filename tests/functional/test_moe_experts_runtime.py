@@ -11,14 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from megablocks._ops import add_op_namespace_prefix
 from megablocks.functional import ClampedSwiGLU, moe_experts
 from tests.expert_checks import assert_same_bits, column_major
-from tests.functional.experts_layer import compare, expected_step, make_layer, step
+from tests.functional.experts_layer import assert_same_results, compare, expected_step, make_layer, step
 
 fused_or_not = pytest.mark.parametrize("activation", ["silu", torch.sin], ids=["fused", "callable"])
-
-
-def assert_same_results(actual, expected):
-    for name, result in expected.items():
-        assert_same_bits(actual[name], result, name)
 
 
 @pytest.mark.gpu

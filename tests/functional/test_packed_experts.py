@@ -11,7 +11,7 @@ from megablocks import functional
 from megablocks.functional import AccumulatedWeight, ClampedSwiGLU, FP8Weight, grouped_experts, moe_experts
 from tests.checks import dirty_memory, skip_interpreted
 from tests.expert_checks import assert_located, assert_same_bits
-from tests.functional.experts_layer import check, compare, formula, make_layer, step
+from tests.functional.experts_layer import assert_same_results, check, compare, formula, make_layer, step
 from tests.functional.packed_layer import (
     FORMATS,
     PACKED_TOLERANCE,
@@ -22,8 +22,8 @@ from tests.functional.packed_layer import (
     pack,
     packed_layer,
 )
-from tests.functional.test_grouped_experts import sorted_formula, sorted_layer
-from tests.functional.test_moe_experts_runtime import RecordOperators, assert_same_results
+from tests.functional.sorted_layer import sorted_formula, sorted_layer
+from tests.functional.test_moe_experts_runtime import RecordOperators
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 DEEPSEEK = ClampedSwiGLU(1.0, 10.0, 0.0)
