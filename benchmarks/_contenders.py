@@ -81,8 +81,11 @@ def ours_in_fp8(work: Workload, package: ModuleType, *, cast_once: bool) -> Cont
 
 
 def ours_with_router(work: Workload, package: ModuleType) -> Contender:
+    """The routing weights are float32, as SonicMoE's are."""
+
     def forward() -> Tensor:
-        weights, ids = package.functional.route(F.linear(work.x, work.router), work.shape.top_k, normalize=True)
+        logits = F.linear(work.x, work.router)
+        weights, ids = package.functional.route(logits, work.shape.top_k, normalize=True, dtype=torch.float32)
         return package.functional.moe_experts(work.x, ids, weights, work.w_up, work.w_down)
 
     return Contender(forward, {"x": work.x, "router": work.router, "w_up": work.w_up, "w_down": work.w_down}, work.grad)
@@ -285,7 +288,7 @@ def transformers_grouped_mm(work: Workload) -> Contender:
     with torch.device("meta"):
         layer = MixtralExperts(MixtralConfig(**sizes, experts_implementation="grouped_mm"))
     layer.gate_up_proj, layer.down_proj = nn.Parameter(work.w_up), nn.Parameter(work.w_down)
-    weights = _narrow_weights(work)
+    weights = work.expert_weights.detach().bfloat16().requires_grad_()  # as its models hand them over
     leaves = {"x": work.x, "expert_weights": weights, "w_up": layer.gate_up_proj, "w_down": layer.down_proj}
     return Contender(lambda: layer(work.x, work.expert_ids, weights), leaves, work.grad)
 
@@ -297,15 +300,13 @@ def sonicmoe(work: Workload) -> Contender:
     tokens, _, _, experts, top_k = work.shape
     slot_tokens = torch.arange(tokens, dtype=torch.int32, device=work.x.device).repeat_interleave(top_k)
     slot_experts, w_up = work.expert_ids.flatten().int(), _interleaved(work.w_up)
-    scores = _narrow_weights(work)
 
     def forward() -> Tensor:
-        routing = (scores.flatten(), slot_tokens, slot_experts)
+        routing = (work.expert_weights.flatten(), slot_tokens, slot_experts)
         weights = (w_up.permute(1, 2, 0), None, work.w_down.permute(1, 2, 0), None)
         return moe_general_routing_inputs(work.x, *routing, *weights, experts, None, ActivationType.SWIGLU)[0]
 
-    leaves = {"x": work.x, "expert_weights": scores, "w_up": w_up, "w_down": work.w_down}
-    return Contender(forward, leaves, work.grad, _from_interleaved)
+    return Contender(forward, {**work.leaves, "w_up": w_up}, work.grad, _from_interleaved)
 
 
 def sonicmoe_with_router(work: Workload) -> Contender:
@@ -320,11 +321,6 @@ def sonicmoe_with_router(work: Workload) -> Contender:
 
     leaves = {"x": work.x, "router": work.router, "w_up": w_up, "w_down": work.w_down}
     return Contender(forward, leaves, work.grad, _from_interleaved)
-
-
-def _narrow_weights(work: Workload) -> Tensor:
-    """The routing weights in bfloat16, as transformers hands them to its experts."""
-    return work.expert_weights.detach().bfloat16().requires_grad_()
 
 
 def _interleaved(w_up: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ TOLERANCE = 2e-2  # on the worst row; beyond it a contender computes something e
 FP8_TOLERANCE = 0.15  # where the operands of four products are rounded to three bits of fraction
 
 # Heading, key and scale. "Held" is kept from forward to backward, and "peak" includes the output and the gradients.
-# The first two errors are of the worst row; the last is of the median row of the input's gradient.
+# The errors are of the worst row.
 COLUMNS = [
     ("ms", "seconds", 1e3),
     ("over bound", "over_bound", 1),
@@ -64,8 +64,8 @@ COLUMNS = [
     ("peak MiB", "peak_bytes", 2**-20),
     ("out error %", "output_error", 100),
     ("grad error %", "gradient_error", 100),
-    ("median grad x %", "median_error", 100),
 ]
+MEDIAN_COLUMNS = [(name, name, 100) for name in ("out", "x", "expert_weights", "router", "w_up", "w_down")]
 BREAKDOWN_COLUMNS = [
     ("us", "seconds", 1e6),
     *((key, key, 1e6) for key in ("floor", "excess", "cublas", "memory", "idle")),
@@ -86,9 +86,9 @@ def examine(contender: Contender, expected: Results) -> dict[str, Any]:
         "first_call_seconds": first - second,
         "held_bytes": held,
         "peak_bytes": peak,
+        "median_errors": {name: rows.median().item() for name, rows in errors.items()},
         "output_error": errors.pop("out").max().item(),
         "gradient_error": max(rows.max().item() for rows in errors.values()),
-        "median_error": errors["x"].median().item(),
     }
 
 
@@ -181,6 +181,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--transposed", action="store_true", help="store the weights as [E, in, out]")
     add("--triton", action="store_true", help="run the Triton kernels, as GPUs other than Hopper do")
     add("--graphs", action="store_true", help="also time each step from a CUDA graph")
+    add("--errors", action="store_true", help="also give each result's error in its median row")
     add("--breakdown", action="store_true", help="time each of our launches beside its floor")
     add("--rounds", type=int, default=7)
     add("--json", help="write the results to this file")
@@ -206,6 +207,11 @@ def run_all(arguments: argparse.Namespace) -> None:
             results = measure(work, names, arguments.baseline, arguments.rounds, arguments.graphs)
             runs.append({"name": name, "shape": shape._asdict(), "contenders": results})
             print_rows(f"{name}: (T, H, F, E, K) = {tuple(shape)}, routing: {routing}", list(results.items()), COLUMNS)
+            if arguments.errors:
+                medians = [(label, result["median_errors"]) for label, result in results.items() if label != "bound"]
+                print_rows(
+                    f"{name}: the median row's error in the output and each gradient, %", medians, MEDIAN_COLUMNS
+                )
             if "triton" in packages:
                 torch.compiler.reset()  # dynamo keeps only a few shapes of one function
 

@@ -63,6 +63,8 @@ def test_every_gradient_of_a_contender_matches_float32(name):
     result = training.measure(Workload(SHAPE, "router"), [name], None, rounds=1, graphs=False)[name]
     bound = 0.3 if name in _contenders.IN_FP8 else training.TOLERANCE  # in rows this short, roundings do not even out
     assert 0 < result["output_error"] < bound and 0 < result["gradient_error"] < bound
+    assert set(result["median_errors"]) < {name for name, _, _ in training.MEDIAN_COLUMNS}
+    assert 0 < result["median_errors"]["x"] <= result["gradient_error"]
 
 
 def test_the_fp8_contenders_are_compared_with_ours():
