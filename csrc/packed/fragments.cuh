@@ -79,7 +79,7 @@ class Fragments {
 
   // The first or the second block of the step at `k`.
   __device__ __forceinline__ Loaded load(int slot, unsigned k, int block) const {
-    const uint32_t first = first_ + slot * sizeof(Shared::weights[0]);
+    const uint32_t first = first_ + slot * kStageBytes;
     const Factors early = factors_[0], late = factors_[1];
     Loaded loaded;
     if constexpr (kFlipped) {
@@ -136,7 +136,8 @@ class Fragments {
 
   const Problem& problem_;
   const int warp_;
-  const uint32_t quarter_ = lane() % 4, first_ = address_of(shared().weights[0][warp_ / 4]) + first_offset();
+  const uint32_t quarter_ = lane() % 4;
+  const uint32_t first_ = address_of(shared().stages) + warp_ / 4 * kStripBytes + first_offset();
   const void* scales_;
   uint32_t first_scales_[2], fetched_[4];
   Factors factors_[2];

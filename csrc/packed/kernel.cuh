@@ -13,14 +13,13 @@
 
 namespace megablocks::packed {
 
-inline constexpr int kThreads = 128 * (1 + kStrips);
-inline constexpr int kProducerRegisters = 32, kConsumerRegisters = 160;
+inline constexpr int kProducerRegisters = 32;
 
-template <Format kFormat, bool kFlipped>
+template <Format kFormat, bool kFlipped, class Tiling>
 class Consumer {
   using Fragments = packed::Fragments<kFormat, kFlipped>;
-  using Sums = float[kTileRows / 2];
-  using Pairs = uint32_t[kTileRows / 4];  // a lane's two columns of rows 8j + 2 * (lane % 4) + c, at 2j + c
+  using Sums = float[Tall::kRows / 2];
+  using Pairs = uint32_t[Tiling::kRows / 4];  // a lane's two columns of rows 8j + 2 * (lane % 4) + c, at 2j + c
 
  public:
   __device__ Consumer(const Problem& problem, const Results& results, int warp)
@@ -40,7 +39,7 @@ class Consumer {
         continue;
       }
       Pairs pairs;
-      multiply<kChunks>(tile, pairs);
+      multiply<Tiling::kRows>(tile, pairs);
       next = receive();
       store(tile, pairs);
     }
@@ -61,7 +60,7 @@ class Consumer {
   // The next stage of the rows, as wgmma takes it.
   __device__ __forceinline__ uint32_t await_rows() const {
     rows_.wait_until_full();
-    return address_of(shared().rows[0]) % 0x40000 / 16 + rows_.slot() * uint32_t(sizeof(Shared::rows[0]) / 16);
+    return (address_of(shared().stages) + Tiling::kRowsAt) % 0x40000 / 16 + rows_.slot() * (kStageBytes / 16);
   }
 
   // Comes before the step at `k`, which may be past the end.
@@ -70,12 +69,12 @@ class Consumer {
     if (k % Fragments::kDepth == 0 && k < problem_.weights.inputs) weights_.wait_until_full();
   }
 
-  template <int kUsed>
+  template <int kRows>
   __device__ __forceinline__ void multiply(const Tile& tile, Pairs& pairs) {
-    if constexpr (kUsed > 1) {
-      if (tile.rows <= kChunk * (kUsed - 1)) return multiply<kUsed - 1>(tile, pairs);
+    if constexpr (kRows > (std::is_same_v<Tiling, Broad> ? kChunk / 2 : kChunk)) {
+      constexpr int kFewer = kRows > kChunk ? kRows - kChunk : kChunk / 2;
+      if (tile.rows <= kFewer) return multiply<kFewer>(tile, pairs);
     }
-    constexpr int kRows = kUsed * kChunk;
     const int column = problem_.column_of(fragments_.place(tile));
     uint32_t bias = 0;
     if (!kFlipped && problem_.bias) {
@@ -136,17 +135,18 @@ class Consumer {
       ptx::wgmma_commit();
     };
     const auto load = [&](unsigned step, int block) { ahead.loaded = fragments_.load(weights_.slot(), step, block); };
+    constexpr int kStepUnits = 8 * (kRows < kChunk ? kChunk : kRows);  // of 16 bytes
     const uint32_t rows = await_rows();
 #pragma unroll
     for (unsigned step = 0; step < kDepth / kStep; ++step) {
       const unsigned next = k + (step + 1) * kStep;
-      add(ahead.even, rows + 8 * kRows * step);
+      add(ahead.even, rows + kStepUnits * step);
       if (step > 0) ptx::wgmma_wait<1>();
       const Block odd = fragments_.unpack(ahead.loaded);
       if (next % Fragments::kDepth == 0) weights_.release();
       begin_step(next);
       load(next, 0);
-      add(odd, rows + 8 * kRows * step + 4);
+      add(odd, rows + kStepUnits * step + 4);
       ptx::wgmma_wait<1>();
       ahead.even = fragments_.unpack(ahead.loaded);
       load(next, 1);
@@ -182,10 +182,10 @@ class Consumer {
 #pragma unroll 1
     for (int first = 0;; first += kChunk) {
       const int row = first + own_row;
-      auto& chunk = shared().results[group][turn_ ^= 1];
+      auto& chunk = shared().results[group];
+      ptx::named_sync(1 + group, 128);  // the chunk before has been read
 #pragma unroll
       for (int i = 0; i < 8; ++i) chunk[i / 2 * 8 + 2 * quarter + i % 2][word] = pairs[i];
-      // The warpgroup has written this buffer, and has read the other one, which it writes next.
       ptx::named_sync(1 + group, 128);
       const auto vector = [&](int i) {
         return ptx::load_shared16(address_of(chunk[own_row] + 4 * epilogue.vector(i)));
@@ -196,7 +196,7 @@ class Consumer {
       epilogue.store(row < tile.rows, tile.m + row, vector(0), vector(1), current);
       if (last) return;
 #pragma unroll
-      for (int i = 0; i < kTileRows / 4 - 8; ++i) pairs[i] = pairs[i + 8];  // registers have no index
+      for (int i = 0; i < Tiling::kRows / 4 - 8; ++i) pairs[i] = pairs[i + 8];  // registers have no index
     }
   }
 
@@ -206,12 +206,11 @@ class Consumer {
   Fragments fragments_;
   WeightsRing weights_;
   RowsRing rows_;
-  int turn_ = 0;
 };
 
-template <Format kFormat, bool kFlipped>
-__global__ __launch_bounds__(kThreads, 1) void packed_gemm_kernel(const __grid_constant__ Problem problem,
-                                                                  const __grid_constant__ Results results) {
+template <Format kFormat, bool kFlipped, class Tiling>
+__global__ __launch_bounds__(Tiling::kThreads, 1) void packed_gemm_kernel(const __grid_constant__ Problem problem,
+                                                                          const __grid_constant__ Results results) {
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0), i = threadIdx.x;
   if (i < kLetters) ptx::init_barrier(address_of(shared().posted + i), 1);
   if (i < kStages) {
@@ -227,11 +226,11 @@ __global__ __launch_bounds__(kThreads, 1) void packed_gemm_kernel(const __grid_c
 
   if (warp < 4) {
     ptx::shrink_registers<kProducerRegisters>();
-    if (warp == 0) load_weights<kFormat, kFlipped>(problem);
-    if (warp == 1) load_rows(problem);
+    if (warp == 0) load_weights<kFormat, kFlipped, Tiling>(problem);
+    if (warp == 1) load_rows<Tiling>(problem);
   } else {
-    ptx::grow_registers<kConsumerRegisters>();
-    if (warp / 4 <= problem.width) Consumer<kFormat, kFlipped>(problem, results, warp - 4).run();
+    ptx::grow_registers<Tiling::kRegisters>();
+    if (warp / 4 <= problem.width) Consumer<kFormat, kFlipped, Tiling>(problem, results, warp - 4).run();
   }
 }
 

@@ -8,7 +8,7 @@ namespace megablocks::packed {
 
 // Calls `body` for this block's tiles, as one warp that has an expert in each lane. An expert's rows are cut evenly, so
 // that its tiles cost about the same.
-template <class Body>
+template <class Tiling, class Body>
 __device__ __forceinline__ void for_each_tile(const Problem& problem, Body&& body) {
   const auto& [offsets, experts, all_rows] = problem.groups;
   const unsigned blocks = ceil_div(problem.strips, problem.width);
@@ -16,7 +16,7 @@ __device__ __forceinline__ void for_each_tile(const Problem& problem, Body&& bod
   for (int first_expert = 0; first_expert < experts; first_expert += kWarpSize) {
     const int own_begin = offsets[min(first_expert + lane(), experts)];
     const int own_rows = offsets[min(first_expert + lane() + 1, experts)] - own_begin;
-    unsigned end = ceil_div(own_rows, kTileRows) * blocks;
+    unsigned end = ceil_div(own_rows, Tiling::kRows) * blocks;
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
       const unsigned before = __shfl_up_sync(kFullWarp, end, distance);
@@ -26,7 +26,7 @@ __device__ __forceinline__ void for_each_tile(const Problem& problem, Body&& bod
     for (; index < total; index += gridDim.x) {
       const int owner = __ffs(__ballot_sync(kFullWarp, index < end)) - 1;
       const unsigned rows = __shfl_sync(kFullWarp, own_rows, owner);
-      const unsigned chunks = ceil_div(rows, kChunk), cuts = ceil_div(chunks, kChunks);
+      const unsigned chunks = ceil_div(rows, kChunk), cuts = ceil_div(chunks, Tiling::kChunks);
       const int2 place = gemm::place_in_grid(index + cuts * blocks - __shfl_sync(kFullWarp, end, owner), cuts, blocks);
       const unsigned cut = place.x, share = chunks / cuts, longer = chunks % cuts;
       const unsigned row = kChunk * (cut * share + min(cut, longer));
@@ -49,12 +49,12 @@ __device__ inline void prefetch_scales(const Problem& problem, const Tile& tile,
 }
 
 // In a stage a strip is 64 lines of 128 bytes, one for each output; or if flipped, a short line for each input.
-template <Format kFormat, bool kFlipped>
+template <Format kFormat, bool kFlipped, class Tiling>
 __device__ void load_weights(const Problem& problem) {
   constexpr int kBits = bits_of(kFormat);
   Mailbox mailbox;
   WeightsRing ring;
-  for_each_tile(problem, [&](const Tile& tile) {
+  for_each_tile<Tiling>(problem, [&](const Tile& tile) {
     const int strips = min(problem.width, problem.strips - tile.strip);
     if constexpr (!kFlipped) prefetch_scales(problem, tile, strips);
     mailbox.post(tile);
@@ -68,7 +68,7 @@ __device__ void load_weights(const Problem& problem) {
             const Half half = problem.half(tile.strip + i / 2, i % 2);
             const int3 at = kFlipped ? int3{half.output / 8 * kBits, k, tile.expert}
                                      : int3{k / 8 * kBits, half.output, tile.expert};
-            const uint32_t box = address_of(shared().weights[ring.slot()]) + i * kStripBytes / 2;
+            const uint32_t box = address_of(shared().stages[ring.slot()]) + i * kStripBytes / 2;
             ptx::tma_load(box, problem.maps + (part | half.part), at, ring.full());
           }
         }
@@ -80,14 +80,15 @@ __device__ void load_weights(const Problem& problem) {
 }
 
 // A chunk's last rows may be the next expert's: they only spoil results that are not stored.
-__device__ inline void load_rows(const Problem& problem) {
+template <class Tiling>
+__device__ void load_rows(const Problem& problem) {
   Mailbox mailbox;
   RowsRing ring;
   for (Tile tile; (tile = mailbox.receive()).expert >= 0;) {
     const auto load_stage = [&](const CUtensorMap* map, int first, int depth) {
       ring.wait_until_empty();
       if (ptx::elect_one()) {
-        uint32_t box = address_of(shared().rows[ring.slot()]);
+        uint32_t box = address_of(shared().stages[ring.slot()]) + Tiling::kRowsAt;
         ptx::arrive_expecting(ring.full(), 2 * depth * round_up(tile.rows, kChunk));
 #pragma unroll 1
         for (int k = first; k < first + depth; k += kStep) {

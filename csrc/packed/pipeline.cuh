@@ -1,8 +1,8 @@
 // The vocabulary of the packed GEMM, its shared memory, and the three rings that tie its warps together.
 //
-// A strip is 64 columns of the result, and belongs to one consumer warpgroup. A tile is up to three strips by up to 192
-// rows, and costs as much as it has rows, in chunks of 32. A step takes 64 inputs of the rows. A stage of the weights
-// lasts several steps, so that memory is read in runs of 128 bytes.
+// A strip is 64 columns of the result, and belongs to one consumer warpgroup. A tile is a few strips by up to 192 rows,
+// and costs as much as it has rows, in chunks of 32. A step takes 64 inputs of the rows. A stage of the weights lasts
+// several steps, so that memory is read in runs of 128 bytes.
 #pragma once
 
 #include "common/numeric.cuh"
@@ -12,15 +12,24 @@
 
 namespace megablocks::packed {
 
-inline constexpr int kStrip = 64, kStrips = 3, kStripBytes = 8192;
-inline constexpr int kChunk = 32, kChunks = 6, kTileRows = kChunk * kChunks;
-inline constexpr int kStep = 64, kStages = 4;
+inline constexpr int kStrip = 64, kStripBytes = 8192, kChunk = 32;
+inline constexpr int kStep = 64, kStages = 4, kStageBytes = 48 * 1024;
+
+// A kernel's largest tile, and the registers of a consumer.
+template <int kStrips_, int kChunks_, int kRegisters_>
+struct Tiling {
+  static constexpr int kStrips = kStrips_, kChunks = kChunks_, kRegisters = kRegisters_;
+  static constexpr int kRows = kChunk * kChunks, kThreads = 128 * (1 + kStrips);
+  static constexpr int kRowsAt = kStrips * kStripBytes;  // in a stage
+};
+using Tall = Tiling<3, 6, 160>;
+using Broad = Tiling<4, 2, 112>;  // under few rows a warp mostly waits for its own instructions, so more warps gain
 
 // The inputs in a stage of the weights.
 constexpr int depth_of(Format format) { return 8 * kStripBytes / kStrip / bits_of(format); }
 
 // The inputs in a stage of the rows. Waiting for a stage is dear, so it takes as many steps as fit.
-constexpr int depth_of(int rows) { return rows <= kChunk ? 4 * kStep : rows <= kTileRows / 2 ? 2 * kStep : kStep; }
+constexpr int depth_of(int rows) { return rows <= kChunk ? 4 * kStep : rows <= Tall::kRows / 2 ? 2 * kStep : kStep; }
 
 struct alignas(16) Tile {
   int expert;  // negative when the work is over
@@ -63,9 +72,8 @@ struct Problem {
 inline constexpr int kLetters = 2 * kStages;
 
 struct Shared {
-  uint8_t weights[kStages][kStrips][kStripBytes];
-  bfloat16 rows[kStages][kTileRows][kStep];              // step after step, under the 128-byte swizzle
-  uint32_t results[kStrips][2][kChunk][kStrip / 2 + 4];  // pairs, padded against bank conflicts
+  uint8_t stages[kStages][kStageBytes];  // the strips; then the rows, step after step, under the 128-byte swizzle
+  uint32_t results[Broad::kStrips][kChunk][kStrip / 2 + 4];  // pairs, padded against bank conflicts
   Tile letters[kLetters];
   struct Barriers {
     uint64_t full[kStages], empty[kStages];

@@ -30,11 +30,13 @@ CUtensorMap map_of(const Rows& x) {
                     {pitch, pitch}, {kStep, kChunk, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-// Narrower tiles are slower, but may waste less of the last round.
-int width_for(const Groups& groups, int strips) {
-  const int64_t cuts = std::max(std::min<int64_t>(groups.experts, groups.rows), groups.rows / (kTileRows - kChunk));
+// The strips of a tile. Narrower tiles are slower, but may waste less of the last round.
+int width_for(const Groups& groups, int strips, bool flipped) {
+  const int64_t cuts = std::max(std::min<int64_t>(groups.experts, groups.rows), groups.rows / (Tall::kRows - kChunk));
   const auto cost = [&](int width) { return width * ceil_div(cuts * ceil_div(strips, width), sm_budget()); };
-  return 5 * cost(kStrips - 1) < 4 * cost(kStrips) ? kStrips - 1 : kStrips;
+  const int tall = 5 * cost(Tall::kStrips - 1) < 4 * cost(Tall::kStrips) ? Tall::kStrips - 1 : Tall::kStrips;
+  const bool few_rows = !flipped && groups.rows <= 40 * groups.experts;
+  return few_rows && 4 * cost(Broad::kStrips) <= 5 * cost(tall) ? Broad::kStrips : tall;
 }
 
 void multiply(const Product& product, const Weights& weights, bool paired, const Results& results) {
@@ -59,16 +61,20 @@ void multiply(const Product& product, const Weights& weights, bool paired, const
                         weights,
                         paired,
                         strips,
-                        width_for(groups, strips),
+                        width_for(groups, strips, weights.flipped),
                         groups,
                         copy || x.shuffled,
                         static_cast<const bfloat16*>(projection.bias),
                         int(extra.rows.columns),
                         static_cast<const uint16_t*>(factor.values),
                         {factor.expert_stride, by_column ? 1 : factor.pitch, by_column ? factor.pitch : 1}};
+  const bool broad = problem.width == Broad::kStrips;
+  const unsigned threads = broad ? Broad::kThreads : Tall::kThreads;
   visit_packed(weights.format, [&](auto format) {
-    launch(weights.flipped ? packed_gemm_kernel<format, true> : packed_gemm_kernel<format, false>,
-           {unsigned(sm_budget()), kThreads, sizeof(Shared), product.stream, Start::kEarly}, problem, results);
+    const auto kernel = problem.weights.flipped ? packed_gemm_kernel<format, true, Tall>
+                        : broad                 ? packed_gemm_kernel<format, false, Broad>
+                                                : packed_gemm_kernel<format, false, Tall>;
+    launch(kernel, {unsigned(sm_budget()), threads, sizeof(Shared), product.stream, Start::kEarly}, problem, results);
   });
 }
 

@@ -1,4 +1,4 @@
-// Warpgroup matrix multiplication: 64 x (32 to 192) x 16, with the first operand in registers.
+// Warpgroup matrix multiplication: 64 x (16 to 192) x 16, with the first operand in registers.
 #pragma once
 
 #include "ptx/wgmma.cuh"
@@ -6,7 +6,8 @@
 namespace megablocks::ptx {
 
 // clang-format off
-#define MB_RS32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define MB_RS16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define MB_RS32 MB_RS16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define MB_RS64 MB_RS32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define MB_RS96 MB_RS64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define MB_RS128 MB_RS96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -29,7 +30,8 @@ namespace megablocks::ptx {
 // `matrix_descriptor`, which is its address over 16. `d` is laid out as in `wgmma`.
 template <int kColumns>
 __device__ __forceinline__ void wgmma_from_registers(float (&d)[96], uint4 a, uint32_t b) {
-  static_assert(kColumns % 32 == 0 && kColumns <= 192);
+  static_assert(kColumns == 16 || (kColumns % 32 == 0 && kColumns <= 192));
+  MB_RS(16);
   MB_RS(32);
   MB_RS(64);
   MB_RS(96);
