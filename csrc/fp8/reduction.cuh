@@ -34,7 +34,7 @@ struct Reduction {
                            __uint_as_float(bits.w)};
     ptx::wgmma_wait<0>();
     ptx::pin(accumulators);
-    release();
+    release(bits.x ^ __float_as_uint(rows[0]) ^ __float_as_uint(rows[1]));
 #pragma unroll
     for (int i = 0; i < 128; ++i) accumulators[i] *= rows[i / 2 % 2] * boxes[i / 32];
   }

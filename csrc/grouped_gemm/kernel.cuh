@@ -53,13 +53,13 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
   constexpr Form kForm = Reduction::kForm;
   const int lane = threadIdx.x % 32, box = warp / 4;
   const uint32_t empty = ptx::in_cta(shared.empty(0), lane % kClusterSize);
-  const auto release = [&](int stage) {
-    if (lane < kClusterSize) ptx::arrive(empty + 8 * stage);
+  const auto release = [&](int stage, uint32_t loaded = 0) {
+    if (lane < kClusterSize) ptx::arrive_after(loaded, empty + 8 * stage);
   };
   const bool biased = kForm != Form::kWeightGrad && Drain::kTakesBias && bias;
   Mailbox mailbox(shared);
   Ring<kStages> ring;
-  const auto release_previous = [&] { release(ring.previous_slot()); };
+  const auto release_previous = [&](uint32_t loaded = 0) { release(ring.previous_slot(), loaded); };
   const Reduction reduction{problem, shared, warp};
   Drain drain(params, shared, warp);
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
@@ -148,7 +148,7 @@ __global__ __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1) void gr
     if (warp == 0) {
       if (ptx::cluster_rank() == 0) deal_tiles<kForm>(problem, shared);
     } else if (warp == 1) {
-      if (ptx::elect_one()) load_by_tma<Reduction>(problem, shared);
+      load_by_tma<Reduction>(problem, shared);
     } else if (gathered) {
       load_by_gather<kForm>(problem, shared, warp - 2);
     }

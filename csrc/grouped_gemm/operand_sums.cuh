@@ -40,7 +40,7 @@ class OperandSums {
       }
     }
     if (step + 1 < tile_.steps) load_weights(step + 1);
-    __syncwarp();  // before two of the lanes release the stage for all
+    __syncwarp();  // before two of the lanes release the stage for all. The loop has used what it loaded
   }
 
   __device__ void store() {

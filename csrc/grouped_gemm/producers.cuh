@@ -32,65 +32,78 @@ __device__ void deal_tiles(const Problem& problem, Shared shared) {
   if (lane == 0 && tickets && atomicInc(tickets + 1, clusters - 1) == clusters - 1) *tickets = 0;
 }
 
-// One thread. When the cluster shares B, each CTA fetches every other box for both.
+// The same address in every lane. Behind a shuffle, ptxas cannot work it out anew for each use.
+__device__ inline const CUtensorMap* worked_out(const CUtensorMap* map) {
+  return reinterpret_cast<const CUtensorMap*>(__shfl_sync(~0u, uint64_t(map), 0));
+}
+
+// One warp. Its instructions lie between a stage's release and its next load, where they add to memory's latency. So
+// the whole warp runs them, which keeps their values in uniform registers, and a step has little to work out.
+//
+// When the cluster shares B, each CTA fetches every other box for both.
 template <class Reduction>
 __device__ void load_by_tma(const Problem& problem, Shared shared) {
   constexpr Form kForm = Reduction::kForm;
-  constexpr bool kHasFactors = Reduction::kHasFactors, kMayHaveExtra = Reduction::kMayHaveExtra;
+  constexpr bool kWeightGrad = kForm == Form::kWeightGrad, kHasFactors = Reduction::kHasFactors;
   const Shape& shape = problem.shape;
   const int rank = ptx::cluster_rank();
   Mailbox mailbox(shared);
   Ring<kStages> ring;
   for (Tile tile; mailbox.receive(tile);) {
-    const auto load_step = [&](int step, auto extra) {
-      const bool n_major = extra ? problem.extra_n_major : kForm == Form::kRowsNMajor;
-      const int stage = ring.slot(), boxes_a = problem.gather.rows && !extra ? 0 : (tile.rows + kBox - 1) / kBox;
-      const uint32_t full = shared.full(stage);
+    const uint32_t hungry_at = ring.count + max(0, tile.steps - kLookahead);
+    const float *of_rows = problem.factors.of_rows + (tile.m & -4), *of_boxes = problem.factors.of_boxes;
+    if (kHasFactors) of_boxes += (tile.expert * shape.n.blocks() + tile.block) * int64_t{tile.steps} * kBoxesB;
 
-      // Row forms: the part of the weights, and the place in it. Weight gradient: the maps are ragged, [row, line,
-      // column] with one stride for rows and lines, so a negative line is out of bounds and reads as zero.
-      const int k_part = kForm != Form::kWeightGrad && step >= shape.part_steps && !extra;
-      const int k = (step - (extra ? shape.base_steps : k_part * shape.part_steps)) * kBox;
-      const int line = step == 0 ? -tile.skip : 0, row = tile.k + k - tile.skip - line;
-
-      ptx::wait(shared.empty(stage), ring.parity() ^ 1);
-      ptx::arrive_expecting(full, (boxes_a + tile.boxes) * kBoxBytes + kHasFactors * Shared::kFactorBytes);
-      if constexpr (kHasFactors) {
-        const auto& [of_rows, of_boxes, pitch] = problem.factors;
-        const int64_t boxes = (tile.expert * shape.n.blocks() + tile.block) * int64_t{tile.steps} + step;
-        ptx::bulk_load(shared.factors(stage), of_boxes + kBoxesB * boxes, 16, full);
-        ptx::bulk_load(shared.factors(stage) + 16, of_rows + step * pitch + (tile.m & -4), Shared::kFactorBytes - 16,
-                       full);
-      }
+    // The steps through one part of the weights, or an adapter's. `a` is null where it is gathered.
+    const auto load_steps = [&](const CUtensorMap* a, int first_column, const CUtensorMap* b, bool n_major, int steps) {
+      const int boxes_a = a ? (tile.rows + kBox - 1) / kBox : 0;
+      const CUtensorMap* const maps[] = {worked_out(b + shape.n.part(rank)), worked_out(b + shape.n.part(rank ^ 1))};
+      const int bytes = (boxes_a + tile.boxes) * kBoxBytes + kHasFactors * Shared::kFactorBytes;
+#pragma unroll 1
+      for (int k = 0; k < steps * kBox; k += kBox, ++ring) {
+        // Weight gradient: the maps are ragged, [row, line, column] with one stride for rows and lines, so a negative
+        // line is out of bounds and reads as zero.
+        const int stage = ring.slot(), line = k == 0 ? -tile.skip : 0, row = tile.k + k - tile.skip - line;
+        const uint32_t full = shared.full(stage);
+        const auto load_b = [&](int side, auto load) {  // side 0 is this CTA's boxes
 #pragma unroll
-      for (int box = 0; box < kBoxesB; ++box) {
-        if (box >= tile.boxes) break;
-        const CUtensorMap* map = (extra ? problem.extra_b : problem.b) + (k_part | shape.n.part(box));
-        const int n = shape.n.first(tile.block, box);
-        const int3 at = kForm == Form::kWeightGrad ? int3{n, line, row}
-                        : n_major                  ? int3{n, k, tile.expert}
-                                                   : int3{k, n, tile.expert};
-        if (!tile.shared) {
-          ptx::tma_load(shared.b(stage, box), map, at, full);
-        } else if (box % kClusterSize == rank) {
-          ptx::tma_load_both(shared.b(stage, box), map, at, full);
+          for (int i = 0; i < kBoxesB / 2; ++i) {
+            const int box = 2 * i + (rank ^ side), n = shape.n.first(tile.block, box);
+            const int3 at = kWeightGrad ? int3{n, line, row} : int3{n_major ? n : k, n_major ? k : n, tile.expert};
+            if (box < tile.boxes) load(shared.b(stage, box), maps[side], at, full);
+          }
+        };
+
+        ptx::wait(shared.empty(stage), ring.parity() ^ 1);
+        if (ptx::elect_one()) {
+          ptx::arrive_expecting(full, bytes);
+          if (tile.shared) load_b(0, ptx::tma_load_both);
+          else load_b(0, ptx::tma_load), load_b(1, ptx::tma_load);
+#pragma unroll
+          for (int box = 0; box < kBoxesA; ++box) {
+            const int m = tile.m + box * kBox;
+            const int3 at = kWeightGrad ? int3{m, line, row} : int3{first_column + k, m, 0};
+            if (box < boxes_a) ptx::tma_load(shared.a(stage, box), a, at, full);
+          }
+          if constexpr (kHasFactors) {
+            ptx::bulk_load(shared.factors(stage), of_boxes, 16, full);
+            ptx::bulk_load(shared.factors(stage) + 16, of_rows, Shared::kFactorBytes - 16, full);
+          }
+          if (rank == 0 && ring.count == hungry_at) ptx::arrive(shared.hungry());
         }
+        if (kHasFactors) of_boxes += kBoxesB, of_rows += problem.factors.pitch;
       }
-#pragma unroll
-      for (int box = 0; box < kBoxesA; ++box) {
-        if (box >= boxes_a) break;
-        const int m = tile.m + box * kBox;
-        const int column = extra ? k : problem.column_of(step);
-        const int3 at = kForm == Form::kWeightGrad ? int3{m, line, row} : int3{column, m, 0};
-        ptx::tma_load(shared.a(stage, box), extra ? &problem.extra_a : &problem.a, at, full);
-      }
-      if (rank == 0 && step == max(0, tile.steps - kLookahead)) ptx::arrive(shared.hungry());
-      ++ring;
     };
-    // In two loops, since this thread's instructions lie between a stage's release and its next load.
-    int step = 0;
-    for (; step < (kMayHaveExtra ? shape.base_steps : tile.steps); ++step) load_step(step, std::false_type{});
-    for (; kMayHaveExtra && step < tile.steps; ++step) load_step(step, std::true_type{});
+    const CUtensorMap* const a = problem.gather.rows ? nullptr : &problem.a;
+    if constexpr (kWeightGrad) {
+      load_steps(a, 0, problem.b, true, tile.steps);
+    } else {
+#pragma unroll 1
+      for (int part = 0; part * shape.part_steps < shape.base_steps; ++part)
+        load_steps(a, part * problem.part_columns, problem.b + part, kForm == Form::kRowsNMajor, shape.part_steps);
+    }
+    if constexpr (Reduction::kMayHaveExtra)
+      load_steps(&problem.extra_a, 0, problem.extra_b, problem.extra_n_major, tile.steps - shape.base_steps);
   }
 }
 

@@ -143,7 +143,7 @@ class Consumer {
       add(ahead.even, rows + kStepUnits * step);
       if (step > 0) ptx::wgmma_wait<1>();
       const Block odd = fragments_.unpack(ahead.loaded);
-      if (next % Fragments::kDepth == 0) weights_.release();
+      if (next % Fragments::kDepth == 0) weights_.release(ahead.loaded.words.x ^ ahead.loaded.words.z);
       begin_step(next);
       load(next, 0);
       add(odd, rows + kStepUnits * step + 4);

@@ -100,9 +100,9 @@ class Ring {
   __device__ void wait_until_empty() const { ptx::wait(empty(), parity() ^ 1); }
   __device__ void operator++() { ++count_; }
 
-  // Moves on too.
-  __device__ void release() {
-    if (ptx::elect_one()) ptx::arrive(empty());
+  // Moves on too. `loaded` depends on the last loads from the stage, unless a wgmma has taken them.
+  __device__ void release(uint32_t loaded = 0) {
+    if (ptx::elect_one()) ptx::arrive_after(loaded, empty());
     ++count_;
   }
 

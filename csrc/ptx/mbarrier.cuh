@@ -78,6 +78,13 @@ __device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t byte
   asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+// An arrival may overtake the warp's loads from shared memory, and TMA could then refill a stage under them. This one
+// waits for the loads behind `loaded`, since the compiler cannot know that our grids have no z. A proxy fence would
+// do too, but also waits for the warp's accesses to global memory.
+__device__ __forceinline__ void arrive_after(uint32_t loaded, uint32_t barrier) {
+  arrive(barrier + (loaded & blockIdx.z));
+}
+
 // Stores 16 bytes, which count towards the barrier's expected bytes.
 __device__ __forceinline__ void store_async(uint32_t address, int4 value, uint32_t barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
