@@ -22,7 +22,6 @@ struct Conditions {
 // The mean sizes of a group at which the grouped GEMMs overtake the streaming kernels on an H100.
 inline bool streams_faster(const Layer& layer, const Routing& routing) {
   const int slots = routing.slots(), experts = routing.experts;
-  if (layer.up.format != Format::kDense) return slots <= (layer.up.format == Format::kFp8 ? 6 : 7) * experts;
   // Columns are read in runs of 128 bytes, and with a concatenated gate of only 64.
   if (layer.up.column_major) return (layer.up.paired() ? 8 : 2) * slots <= experts;
   return slots <= (layer.down.column_major ? 2 : 4) * experts;
