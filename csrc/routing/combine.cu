@@ -133,7 +133,8 @@ void combine(const Combine& problem, cudaStream_t stream) {
                         holds_packs(problem.out, problem.hidden, kPackSize) && problem.token_stride % kPackSize == 0;
     if (!packed) launch_combine<T, Tile<4, 4, 1>>(problem, stream);
     else if (problem.top_k > 4) launch_combine<T, Tile<8, 1, kPackSize>>(problem, stream);
-    else launch_combine<T, Tile<4, 2, kPackSize>>(problem, stream);
+    else if (problem.top_k > 2) launch_combine<T, Tile<4, 2, kPackSize>>(problem, stream);
+    else launch_combine<T, Tile<2, 4, kPackSize>>(problem, stream);
   });
 }
 

@@ -20,7 +20,7 @@ from torch.autograd.function import FunctionCtx
 
 from .._autocast import autocast
 from .._checks import check_int, check_tensor
-from .._transforms import function_result, refuse_transforms
+from .._transforms import eager_apply, function_result, refuse_transforms
 from ..backend.operands import Routing
 from ..backend.reference._precision import wide_dtype
 from ._accumulated import AccumulatedWeight
@@ -186,7 +186,8 @@ def _run(
     if torch.is_grad_enabled() and any(exchange.needs):
         # A rank that needs less than another must still take part in its backward pass.
         anchor = None if exchange.needs == needs else x.new_empty(0, requires_grad=True)
-        arrived = _Arrival.apply(x, weights, anchor, rows, row_weights, exchange, 1 / gradient_scale)
+        tie = _Arrival.apply if torch.compiler.is_compiling() else _tie_eagerly
+        arrived = tie(x, weights, anchor, rows, row_weights, exchange, 1 / gradient_scale)
         rows = arrived[0] if exchange.needs.x else rows
         row_weights = arrived[1] if exchange.needs.weights or anchor is not None else row_weights
     results = local_experts(rows, local_ids, row_weights, exchange.slots)
@@ -269,6 +270,9 @@ class _Arrival(torch.autograd.Function):
         if exchange.needs.weights:  # a skipped slot's is zero, so this too is a sum
             grad_weights = exchange.sum_by_token(exchange.send_back(grad_row_weights).wait(), 1)
         return grad_x, grad_weights, None, None, None, None, None
+
+
+_tie_eagerly = eager_apply(_Arrival)
 
 
 class _Return(torch.autograd.Function):
