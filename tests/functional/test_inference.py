@@ -127,14 +127,15 @@ def test_mxfp4_after_every_form_of_the_sort(tokens, top_k, experts):
 @pytest.mark.parametrize("storage", ["linear", "mxfp4"])
 def test_launches_and_memory(storage):
     layer = Layer(torch.device("cuda"), storage)
-    for tokens, most in [(1, 3), (100, 4), (2**14, 4), (2**14 + 1, 5)]:
+    # Packed weights add a launch that gathers the rows, or under many rows two that expand the weights.
+    for tokens, most, more_if_packed in [(1, 3, 0), (100, 4, 1), (2**14, 4, 2), (2**14 + 1, 5, 2)]:
         inputs = layer.inputs(tokens)
         allocated = torch.cuda.memory_allocated()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             layer(*inputs)
             torch.cuda.synchronize()
         launches = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-        assert 0 < len(launches) <= most + (storage == "mxfp4" and tokens > 1)  # which gathers its rows
+        assert 0 < len(launches) <= most + (storage == "mxfp4") * more_if_packed
         assert torch.cuda.memory_allocated() == allocated
 
 

@@ -13,6 +13,7 @@ from tests.checks import assert_rows_close
 from tests.expert_checks import assert_same_bits, column_major
 from tests.failure_modes.test_transforms import hub_layer
 from tests.functional.experts_layer import make_layer, step
+from tests.functional.packed_layer import first_tokens
 from tests.layers.reference import build, clear_losses
 
 TOKENS = 1100
@@ -129,7 +130,7 @@ def test_the_setters_check_and_return_what_was_set():
 def test_a_limit_bounds_the_grids_and_changes_no_bit(limit, tmp_path):
     layer = make_layer("cuda", 9000, 512, 512)
     packed = {**layer, "w_up": quantize_mxfp4(layer["w_up"]), "w_down": quantize_mxfp4(layer["w_down"])}
-    few = {**layer, **{name: layer[name][:2] for name in ("x", "expert_ids", "expert_weights")}}
+    packed, few = first_tokens(packed, 500), first_tokens(layer, 2)  # too few to expand, and few enough to stream
     results = []
     for context in (contextlib.nullcontext(), profile := torch.profiler.profile()):
         with context:
