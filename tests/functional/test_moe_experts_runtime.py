@@ -55,7 +55,9 @@ def test_a_green_context_stays_current():
     context = torch.cuda.GreenContext.create(num_sms=32, device_id=0)
     torch.cuda.synchronize()
     context.set_context()
-    results = step(layer)
+    # Autograd's own thread stays in the primary context, where nothing orders its launches after forward's.
+    with torch.autograd.set_multithreading_enabled(False):
+        results = step(layer)
     torch.cuda.synchronize()
     context.pop_context()  # raises if another context has become current
     assert_same_results(results, expected)
