@@ -19,11 +19,11 @@ from typing import Any
 # Label and colour, in the order of the bars.
 SERIES = {
     "ours": ("megablocks", "#e8590c"),
+    "ours-layer": ("megablocks, with router", "#f0762b"),
     "sonicmoe": ("SonicMoE", "#3b6fb6"),
+    "sonicmoe-layer": ("SonicMoE, with router", "#5b8cce"),
     "grouped-mm": ("compiled torch._grouped_mm", "#7d8fa3"),
     "transformers": ("transformers", "#b9c2cc"),
-    "ours-layer": ("megablocks, with router", "#f79a5e"),
-    "sonicmoe-layer": ("SonicMoE, with router", "#86aadb"),
 }
 WIDTH, HEIGHT = 840, 380
 LEFT, RIGHT, TOP, BOTTOM = 56, WIDTH - 20, 112, HEIGHT - 54  # of the plot

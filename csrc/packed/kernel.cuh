@@ -18,7 +18,7 @@ inline constexpr int kProducerRegisters = 32;
 template <Format kFormat, bool kFlipped, class Tiling>
 class Consumer {
   using Fragments = packed::Fragments<kFormat, kFlipped>;
-  using Sums = float[Tall::kRows / 2];
+  using Sums = float[Tall::kRows / 2];        // as wgmma binds them; those that it does not use take no registers
   using Pairs = uint32_t[Tiling::kRows / 4];  // a lane's two columns of rows 8j + 2 * (lane % 4) + c, at 2j + c
 
  public:
