@@ -100,7 +100,9 @@ def assert_same_results(actual, expected, tolerance):
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
         rows = value.numel() // value.shape[-1] if name in ("logits", "out", "x") else 1
-        rows = len(value) if "experts." in name and "shared" not in name and value.dim() > 1 else rows
+        if "experts." in name and "shared" not in name and value.dim() > 1:
+            # peft's A is [E * r, in]. Under an expert of one token, a row of it is one dot product, which may cancel.
+            rows = EXPERTS if "lora_A" in name else len(value)
         assert actual[name].dtype == value.dtype, name
         assert_rows_close(actual[name].reshape(rows, -1), value.reshape(rows, -1), tolerance, name)
 
