@@ -59,8 +59,9 @@ struct RowWriter {
     const uint32_t of_lower = __reduce_max_sync(kFullWarp, largest * (real && !upper)),
                    of_upper = __reduce_max_sync(kFullWarp, largest * (real && upper));
     const Scale scale(upper ? of_upper : of_lower);
-    gemm::store_if(real, codes.half_at(row, chunk), scale.codes(vector));
-    gemm::store_if(real && chunk % 16 == 0, scales + (row * blocks + chunk / 16), scale.value);
+    // `half_at`, as one 32-bit index. That is enough, since no matrix with 2^32 vectors of 8 values is admitted.
+    gemm::store_if(real, reinterpret_cast<uint2*>(codes.data) + (row * (2 * codes.pitch) + chunk), scale.codes(vector));
+    gemm::store_if(real & (threadIdx.x % 16 == 0), scales + (row * blocks + chunk / 16), scale.value);
   }
 };
 

@@ -103,10 +103,8 @@ void activated_matmul(const Product& product, const Rows& preact, const Rows& ac
 void activation_grad_matmul(const Product& product, const ActivationGradients& gradients) {
   const Operands operands(product, gemm::Join::kAlongK);
   const ActivationGradParams params{{gradients, product.weights.activation}, RowWriter(gradients.cast)};
-  gemm::with_gate(params.activation.gate, [&](auto gate) {
-    using Epilogue = gemm::ActivationGrad<bfloat16, gate, bfloat16, ActivationGradParams>;
-    operands.multiply<gemm::SlabDrain<bfloat16, Epilogue>>(params);
-  });
+  gemm::with_gate(params.activation.gate,
+                  [&](auto gate) { operands.multiply<gemm::SlabDrain<bfloat16, ActivationGrad<gate>>>(params); });
 }
 
 }  // namespace megablocks::fp8

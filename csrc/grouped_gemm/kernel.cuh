@@ -87,21 +87,12 @@ __device__ void consume(const Problem& problem, const T* bias, const typename Dr
     if (biased) tile_bias.load(bias, problem.shape.n, tile);
     drain.begin(tile);
     const int steps = Reduction::kMayHaveExtra ? problem.shape.base_steps : tile.steps;
-    int step = 0;
-    do {
-      ptx::wait(shared.full(ring.slot()), ring.parity());
-      reduction.add(accumulators, ring, tile, step, release_previous);
+    reduction.add(accumulators, ring, tile, steps, release_previous, [&](int step) {
       if constexpr (kForm == Form::kWeightGrad) sums.add(shared, ring.slot(), step);
       ++ring;
       drain.advance(steps);
-    } while (++step < steps);
+    });
     if constexpr (kForm == Form::kWeightGrad) sums.store();
-    if constexpr (Reduction::kMayHaveExtra) {
-      for (; step < tile.steps; ++step, ++ring) {
-        ptx::wait(shared.full(ring.slot()), ring.parity());
-        reduction.add_extra(accumulators, ring, release_previous);
-      }
-    }
 
     // The tensor cores idle from the wait to the next tile's first step, so whatever can come before it does.
     Tile done = tile;

@@ -37,17 +37,27 @@ struct Reduction {
   Shared shared;
   int warp;
 
-  // Starts the step in the ring's slot, and calls `release` once the step before has read its own.
-  template <class Release>
-  __device__ __forceinline__ void add(float (&accumulators)[128], Ring<kStages> ring, const Tile& tile, int step,
-                                      Release&& release) const {
-    multiply_stage<T, kForm>(accumulators, shared.a(ring.slot(), warp / 4), shared.b(ring.slot(), 0), tile.boxes,
-                             step > 0);
-    ptx::wgmma_wait<1>();
-    if (step > 0) release();
+  // Starts each step in the ring's slot, and calls `release` once the step before has read its own. `go_on` follows the
+  // start of each of the first `steps`: it moves the ring, and does the work between steps. The rest are an adapter's.
+  template <class Release, class GoOn>
+  __device__ __forceinline__ void add(float (&accumulators)[128], Ring<kStages>& ring, const Tile& tile, int steps,
+                                      Release&& release, GoOn&& go_on) const {
+    int step = 0;
+    do {
+      ptx::wait(shared.full(ring.slot()), ring.parity());
+      multiply_stage<T, kForm>(accumulators, shared.a(ring.slot(), warp / 4), shared.b(ring.slot(), 0), tile.boxes,
+                               step > 0);
+      ptx::wgmma_wait<1>();
+      if (step > 0) release();
+      go_on(step);
+    } while (++step < steps);
+    for (; kMayHaveExtra && step < tile.steps; ++step, ++ring) {
+      ptx::wait(shared.full(ring.slot()), ring.parity());
+      add_extra(accumulators, ring, release);
+    }
   }
 
-  // The same for one of an adapter's steps. Boxes that were not loaded only spoil columns that are not stored.
+  // One of an adapter's steps. Boxes that were not loaded only spoil columns that are not stored.
   template <class Release>
   __device__ __forceinline__ void add_extra(float (&accumulators)[128], Ring<kStages> ring, Release&& release) const {
     const uint32_t a = shared.a(ring.slot(), warp / 4), b = shared.b(ring.slot(), 0);

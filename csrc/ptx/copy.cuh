@@ -23,6 +23,12 @@ __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// The same, with no branch.
+__device__ __forceinline__ void prefetch_l2_if(bool wanted, const void* address) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p prefetch.global.L2 [%1];\n}" ::"r"(uint32_t{wanted}),
+               "l"(address));
+}
+
 // One box of a 3-D tensor. What lies out of bounds arrives as zeros, and counts towards the barrier's bytes too.
 __device__ __forceinline__ void tma_load(uint32_t destination, const CUtensorMap* map, int3 at, uint32_t barrier) {
   asm volatile(

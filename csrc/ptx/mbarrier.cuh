@@ -51,6 +51,11 @@ __device__ __forceinline__ bool named_any(int barrier, int threads, bool yes) {
   return any;
 }
 
+// Counts among the threads that `named_sync` waits for, and goes on.
+__device__ __forceinline__ void named_arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // Adds one to a counter in global memory, with no branch, and gives what it held; or zero if not `wanted`.
 __device__ __forceinline__ unsigned count_if(bool wanted, unsigned* counter) {
   unsigned before = 0;

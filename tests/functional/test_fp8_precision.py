@@ -97,6 +97,13 @@ def test_a_large_call_is_rounded(kind):
     assert distance(FUNCTIONS[kind](**layer), moe_experts(**layer)) > 0.02
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("widths", [(128, 128), (384, 256)], ids=["one step", "several"])
+def test_warpgroups_keep_their_turns_across_tiles_that_only_one_has_rows_in(widths):
+    """Groups of about 64 rows, and several for each SM."""
+    assert check("cast", *layers("cuda", "cast", 16400, *widths, experts=480, top_k=2))
+
+
 @pytest.mark.parametrize("widths", [(256, 384), (192, 320)], ids=["whole", "partial"])
 @pytest.mark.parametrize("gate", ["concatenated", "interleaved", "separate", None])
 @every_kind
