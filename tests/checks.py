@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks import _timing
 from megablocks.backend import dispatch
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -36,11 +37,7 @@ def assert_rows_close(actual, expected, tolerance=None, name="result"):
 
 def launches(function):
     """The names of the kernels of a second call."""
-    function()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        function()
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return [event.name for event in _timing.launches(function, 1)]
 
 
 def skip_interpreted(device, when=True):

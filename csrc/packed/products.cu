@@ -35,7 +35,7 @@ int width_for(const Groups& groups, int strips, bool flipped) {
   const int64_t cuts = std::max(std::min<int64_t>(groups.experts, groups.rows), groups.rows / (Tall::kRows - kChunk));
   const auto cost = [&](int width) { return width * ceil_div(cuts * ceil_div(strips, width), sm_budget()); };
   const int tall = 5 * cost(Tall::kStrips - 1) < 4 * cost(Tall::kStrips) ? Tall::kStrips - 1 : Tall::kStrips;
-  const bool few_rows = !flipped && groups.rows <= 32 * groups.experts;
+  const bool few_rows = !flipped && groups.rows <= kChunk * groups.experts;
   return few_rows && 4 * cost(Broad::kStrips) <= 5 * cost(tall) ? Broad::kStrips : tall;
 }
 

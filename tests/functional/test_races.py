@@ -5,7 +5,7 @@ import torch
 
 from megablocks import functional
 from tests.functional.experts_layer import make_layer, step
-from tests.functional.packed_layer import first_tokens
+from tests.functional.packed_layer import FORMATS, first_tokens
 
 pytestmark = [pytest.mark.hopper, pytest.mark.large]
 
@@ -23,7 +23,7 @@ def test_training_steps(precision):
     assert differing_calls(lambda: step(layer, grad).values(), 40) == 0
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "int4", "fp8"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_stage_of_packed_weights_is_read_before_it_is_refilled(format):
     layer, quantize = make_layer("cuda", 512, 4096, 14336, experts=8), getattr(functional, f"quantize_{format}")
     layer.update({name: quantize(layer[name]) for name in ("w_up", "w_down")})
