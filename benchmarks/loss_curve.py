@@ -24,7 +24,7 @@ from megablocks.functional import moe_experts, quantize_fp8, route
 
 from . import _timing, _workload
 
-SIZES = dict(steps=2000, batch=64, context=256, layers=4, hidden=512, features=512, experts=8, top_k=2)
+SIZES = dict(steps=3000, batch=64, context=256, layers=4, hidden=512, features=512, experts=8, top_k=2)
 HEAD_SIZE, VOCABULARY, POINTS, HELD_OUT_BATCHES = 64, 256, 50, 32
 
 
@@ -115,7 +115,7 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
     for name, value in SIZES.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=value, help=f"default: {value}")
     parser.add_argument("--lr", type=float, default=1.5e-3)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument(
         "--text", type=Path, default=Path(torch.__file__).parent, help="a file, or a folder of .py files"
     )
